@@ -1,0 +1,1 @@
+"""PrefixWall closes the prefix-cache leak between tenants and keeps the reuse."""

@@ -1,0 +1,1 @@
+"""The HTTP side: authentication, route access and request bodies."""

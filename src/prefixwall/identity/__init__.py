@@ -1,0 +1,1 @@
+"""Who is asking: the config, keys, principals and stamps."""

@@ -1,0 +1,1 @@
+"""Measurement: the demo, traces, replay and benchmarks."""
