@@ -16,7 +16,8 @@ import httpx
 from prefixwall.errors import PrefixWallError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMALL_MODEL_FLAGS = ("--max-model-len", "4096", "--enforce-eager", "--block-size", "32")
+# The model's own bfloat16 is some twenty times slower on processors that lack it.
+SMALL_MODEL_FLAGS = ("--dtype=float32", "--max-model-len=4096", "--block-size=32", "--enforce-eager")
 
 _QUIET_AND_LOCAL = {
     "VLLM_NO_USAGE_STATS": "1",
