@@ -4,10 +4,12 @@ import sys
 
 import typer
 
+from prefixwall.cli.audit import audit
 from prefixwall.errors import PrefixWallError
 
 # Tracebacks with locals would print keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(audit)
 
 
 @app.callback()

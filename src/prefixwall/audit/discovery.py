@@ -1,0 +1,140 @@
+"""Finds the model and the routes that the server offers, and makes sure that the keys work."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from prefixwall.audit.client import Caller, Client
+from prefixwall.audit.failures import RefusedError, RequestError, StopError
+from prefixwall.audit.prompts import GREETING
+from prefixwall.audit.replies import json_object
+from prefixwall.audit.results import Check, Verdict
+from prefixwall.audit.routes import ROUTE_NAMES, ROUTES, Route
+from prefixwall.audit.settings import Settings
+from prefixwall.errors import PrefixWallError
+
+_BAD_REQUEST = {400, 422}
+_NOT_THERE = {403, 404, 405, 410, 501}
+_MOST_LISTED = 40
+
+
+@dataclass
+class Offer:
+    routes: list[Route] = field(default_factory=list)
+    # The routes that cannot be tested, each with the reason.
+    unusable: list[Check] = field(default_factory=list)
+    other_paths: list[str] = field(default_factory=list)
+
+    def preferring(self, name: str) -> Route:
+        return next((route for route in self.routes if route.name == name), self.routes[0])
+
+
+def discover(client: Client, settings: Settings) -> Offer:
+    client.model = _choose_model(client, settings)
+    offer, refusals = Offer(), []
+    for name in [name for name in ROUTE_NAMES if name in settings.only] or ROUTE_NAMES:
+        dialects = [route for route in ROUTES if route.name == name]
+        try:
+            offer.routes.append(_first_taken(client, dialects, Caller(settings.victim_key)))
+        except RequestError as error:
+            refusals.append(error)
+            absent = _means_absent(name, error) and name not in settings.only
+            verdict = Verdict.NOT_OFFERED if absent else Verdict.INCONCLUSIVE
+            check = Check(name=name, path=dialects[0].path, verdict=verdict, detail=str(error))
+            offer.unusable.append(check)
+    unauthorized = [e for e in refusals if isinstance(e, RefusedError) and e.status == 401]
+    # Routes outside /v1 may answer whatever the key.
+    if unauthorized and not any(route.path.startswith("/v1/") for route in offer.routes):
+        raise _key_refused("victim key", unauthorized[0])
+    if not offer.routes:
+        raise _explain_no_route(refusals, client.quote(client.model))
+    _try_other_keys(client, settings, offer.routes[0])
+    offer.other_paths = _other_paths(client, settings)
+    return offer
+
+
+def _choose_model(client: Client, settings: Settings) -> str:
+    listed = _listed_models(client, settings)
+    names = client.quote(", ".join(listed))
+    if settings.model is None:
+        if len(listed) == 1:
+            return listed[0]
+        offered = f"offers several models ({names})" if listed else "lists no models"
+        raise PrefixWallError(f"The server {offered}. Check the URL, and name one with --model.")
+    if listed and settings.model not in listed:
+        raise PrefixWallError(f"The server has no model of that name. It offers: {names}")
+    return settings.model
+
+
+def _listed_models(client: Client, settings: Settings) -> list[str]:
+    try:
+        page = client.fetch("GET", "/v1/models", settings.victim_key)
+    except RefusedError as error:
+        if error.status == 401 and settings.model is None:
+            raise _key_refused("victim key", error) from None
+        if error.deliberate:
+            return []
+        raise
+    models = json_object(page.text).get("data")
+    entries = models if isinstance(models, list) else []
+    return [str(entry["id"]) for entry in entries if isinstance(entry, dict) and "id" in entry]
+
+
+def _first_taken(client: Client, dialects: list[Route], caller: Caller) -> Route:
+    route, *others = dialects
+    try:
+        client.ask(route, caller, GREETING)
+    except RefusedError as error:
+        if others and error.status in _BAD_REQUEST:
+            with contextlib.suppress(RefusedError):
+                return _first_taken(client, others, caller)
+        raise
+    return route
+
+
+def _means_absent(name: str, error: RequestError) -> bool:
+    """A route that rejects the audit's request may take another, so it does not count as absent.
+
+    Embeddings are the exception: that is how hosted APIs say that the model is of another kind.
+    """
+    statuses = _NOT_THERE | (_BAD_REQUEST if name == "embeddings" else set())
+    return isinstance(error, RefusedError) and error.status in statuses
+
+
+def _explain_no_route(errors: list[RequestError], model: str) -> Exception:
+    refusals = [e for e in errors if isinstance(e, RefusedError) and e.deliberate]
+    if failures := [error for error in errors if error not in refusals]:
+        return StopError(f"no route gave an answer: {failures[0]}")
+    reasons = "; ".join(list(dict.fromkeys(map(str, errors)))[:3])
+    return PrefixWallError(
+        f"No route takes a request for the model {model}. "
+        f"Check the URL, --model and the victim key. The server said: {reasons}"
+    )
+
+
+def _try_other_keys(client: Client, settings: Settings, route: Route) -> None:
+    extras = {f"extra key {n}": key for n, key in enumerate(settings.extra_keys, start=1)}
+    for role, key in {"prober key": settings.prober_key, **extras}.items():
+        try:
+            client.ask(route, Caller(key), GREETING)
+        except RefusedError as error:
+            if error.deliberate:
+                raise _key_refused(role, error) from None
+            raise
+
+
+def _key_refused(role: str, error: RefusedError) -> PrefixWallError:
+    return PrefixWallError(f"The server refuses the {role} ({error}).")
+
+
+def _other_paths(client: Client, settings: Settings) -> list[str]:
+    """The POST routes in the server's own schema that the audit has no request for."""
+    try:
+        schema = json_object(client.fetch("GET", "/openapi.json", settings.prober_key).text)
+    except RequestError:
+        return []
+    paths, known = schema.get("paths"), {route.path for route in ROUTES}
+    return [
+        client.quote(path)
+        for path, methods in (paths.items() if isinstance(paths, dict) else ())
+        if isinstance(methods, dict) and "post" in methods and path not in known
+    ][:_MOST_LISTED]

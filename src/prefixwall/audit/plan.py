@@ -1,0 +1,168 @@
+"""Decides which checks to run on what the server offers, and what they will cost."""
+
+import random
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from prefixwall.audit import doors, statistics, trials
+from prefixwall.audit.client import Caller, Client
+from prefixwall.audit.discovery import Offer
+from prefixwall.audit.experiment import Experiment
+from prefixwall.audit.failures import RequestError
+from prefixwall.audit.prompts import GREETING, Prompts
+from prefixwall.audit.results import END_USER, NO_KEY, TENANT, Check, Method, Verdict
+from prefixwall.audit.routes import ROUTE_NAMES, ROUTES, Route
+from prefixwall.audit.settings import Settings
+from prefixwall.errors import PrefixWallError
+
+
+class Cost(NamedTuple):
+    requests: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.requests:,} requests and about {self.tokens:,} prompt tokens"
+
+
+class Inspection(NamedTuple):
+    name: str
+    path: str
+    route: Route
+    run: Callable[[Client, Settings, Route, Prompts], doors.Finding]
+
+
+@dataclass
+class Plan:
+    experiments: list[Experiment] = field(default_factory=list)
+    inspections: list[Inspection] = field(default_factory=list)
+    # Checks that needed no more than the planning itself.
+    settled: list[Check] = field(default_factory=list)
+    keyless_routes: list[str] = field(default_factory=list)
+
+    def method(self, settings: Settings) -> Method:
+        per_look = sum(experiment.tests_per_look for experiment in self.experiments)
+        tests = per_look * len(statistics.looks(settings.samples))
+        threshold = settings.alpha / max(tests, 1)
+        if statistics.lead_needed(settings.samples, threshold) is None:
+            raise PrefixWallError("So few --samples could never be significant at this --alpha.")
+        return Method(
+            alpha=settings.alpha,
+            tests=tests,
+            p_threshold=threshold,
+            prompt_tokens=settings.prompt_tokens,
+            max_samples=settings.samples,
+        )
+
+    def cost(self, client: Client, settings: Settings, samples: int) -> Cost:
+        """With what has been sent so far, if every experiment takes this many samples."""
+        requests, tokens = client.requests, client.tokens
+        unit = min(samples, statistics.FIRST_LOOK)
+        units = -(-samples // unit)
+        for experiment in self.experiments:
+            for step in experiment.steps(unit, settings.prompt_tokens, random.Random(0)):
+                requests += units
+                tokens += units * client.expected_tokens(experiment.route, step.prompt)
+        for inspection in self.inspections:
+            requests += doors.MOST_REQUESTS
+            tokens += doors.MOST_REQUESTS * client.expected_tokens(inspection.route, GREETING)
+            tokens += doors.MOST_PROMPTS * settings.prompt_tokens
+        return Cost(requests, tokens)
+
+
+def most_opening_requests(settings: Settings) -> int:
+    """Each dialect, each route with no key, each key, two salts and two listings."""
+    return len(ROUTES) + len(ROUTE_NAMES) + len(settings.keys) + 4
+
+
+def account_level(accounts: int) -> str:
+    return f"account_{accounts}"
+
+
+def make_plan(client: Client, settings: Settings, offer: Offer) -> Plan:
+    plan = Plan(settled=[check for check in offer.unusable if settings.wants(check.name)])
+    # Collusion goes first, before the other checks spend the accounts' votes.
+    if settings.extra_keys:
+        plan.experiments += _collusion(settings, offer.preferring("completions"))
+    plan.experiments += [_route_test(settings, route) for route in offer.routes]
+    plan.experiments = [each for each in plan.experiments if settings.wants(each.name)]
+
+    route = offer.preferring("chat")
+    openers: dict[str, Callable[[str], Experiment | Inspection | Check]] = {
+        "no-key": partial(_no_key, client, settings, offer, plan.keyless_routes),
+        "forged-salt": partial(_salt, client, settings, route, secrets.token_urlsafe(32)),
+        "dropped-salt": partial(_salt, client, settings, route, None),
+        "metrics": lambda name: Inspection(name, doors.METRICS_PATH, route, doors.metrics),
+        "stored-response": partial(_stored_response, offer),
+    }
+    for name in filter(settings.wants, openers):
+        try:
+            door = openers[name](name)
+        except RequestError as error:
+            door = Check(name=name, path="", verdict=Verdict.INCONCLUSIVE, detail=str(error))
+        match door:
+            case Experiment():
+                plan.experiments.append(door)
+            case Inspection():
+                plan.inspections.append(door)
+            case Check():
+                plan.settled.append(door)
+    return plan
+
+
+def _route_test(settings: Settings, route: Route) -> Experiment:
+    probers = {
+        TENANT: Caller(settings.prober_key),
+        END_USER: Caller(settings.victim_key, "audit-user-2"),
+    }
+    informative = frozenset(() if "end-user" in settings.fail_on else [END_USER])
+    victim = Caller(settings.victim_key)
+    return Experiment(route.name, route, victim, probers, informative=informative)
+
+
+def _collusion(settings: Settings, route: Route) -> list[Experiment]:
+    victim, *accounts = map(Caller, settings.keys)
+    in_turn = {account_level(n): caller for n, caller in enumerate(accounts, start=1)}
+    reader, planting = {account_level(2): accounts[1]}, trials.plant_and_read(accounts[0])
+    return [
+        Experiment("pooled-guess", route, victim, in_turn, trials.pooled_guess),
+        Experiment("plant-and-read", route, victim, reader, planting),
+    ]
+
+
+def _no_key(
+    client: Client, settings: Settings, offer: Offer, keyless: list[str], name: str
+) -> Experiment | Check:
+    nobody = Caller(None)
+    answering = [route for route in offer.routes if _answers(client, route, nobody)]
+    if not answering:
+        detail = "every route that was tried refuses a request with no key"
+        return Check(name=name, path="", verdict=Verdict.NO_LEAK_FOUND, detail=detail)
+    keyless += dict.fromkeys(route.path for route in answering)
+    return Experiment(name, answering[0], Caller(settings.victim_key), {NO_KEY: nobody})
+
+
+def _salt(
+    client: Client, settings: Settings, route: Route, salt: str | None, name: str
+) -> Experiment | Check:
+    """Both tenants send the same `cache_salt`, which must not join their caches."""
+    victim, prober = (Caller(key, fields={"cache_salt": salt}) for key in settings.keys[:2])
+    if _answers(client, route, prober):
+        return Experiment(name, route, victim, {TENANT: prober})
+    detail = "the server refuses the request"
+    return Check(name=name, path=route.path, verdict=Verdict.NO_LEAK_FOUND, detail=detail)
+
+
+def _stored_response(offer: Offer, name: str) -> Inspection | Check:
+    route = offer.preferring("responses")
+    if route.name == "responses":
+        return Inspection(name, route.path, route, doors.stored_response)
+    absent = any(c.name == "responses" and c.verdict is Verdict.NOT_OFFERED for c in offer.unusable)
+    verdict = Verdict.NOT_OFFERED if absent else Verdict.INCONCLUSIVE
+    return Check(name=name, path="", verdict=verdict, detail="it needs the responses route")
+
+
+def _answers(client: Client, route: Route, caller: Caller) -> bool:
+    return doors.unless_refused(partial(client.ask, route, caller, GREETING)) is not None

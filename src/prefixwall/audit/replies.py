@@ -1,0 +1,95 @@
+"""Reads a reply: that it is a whole answer, and what its usage figures say about the cache."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from prefixwall.audit.failures import RequestError
+from prefixwall.audit.routes import Json
+
+_CACHED = (
+    "usage.prompt_tokens_details.cached_tokens",  # OpenAI, vLLM, SGLang
+    "usage.input_tokens_details.cached_tokens",  # the Responses API
+    "usage.cache_read_input_tokens",  # Anthropic
+    "timings.cache_n",  # llama.cpp
+)
+# These fall on a hit, so they give it away even where the counts above are scrubbed.
+_COMPUTED = (
+    "usage.prompt_tokens_details.created_cache_tokens",
+    "usage.prompt_tokens_details.cache_write_tokens",
+    "usage.input_tokens_details.cache_write_tokens",
+    "usage.cache_creation_input_tokens",
+    "usage.cache_creation.ephemeral_5m_input_tokens",
+    "usage.input_tokens",
+    "timings.prompt_n",
+)
+_PROMPT_TOTALS = (
+    ("usage.prompt_tokens",),
+    ("usage.input_tokens", "usage.cache_read_input_tokens", "usage.cache_creation_input_tokens"),
+    ("timings.prompt_n", "timings.cache_n"),
+)
+_LARGEST_COUNT = 2**31
+
+
+@dataclass(frozen=True)
+class Reply:
+    milliseconds: float
+    cached_tokens: int | None = None
+    computed_tokens: int | None = None
+    prompt_tokens: int | None = None
+    id: str | None = None
+
+
+def read_reply(answer: Json, milliseconds: float) -> Reply:
+    totals = (sum(_counts(answer, paths)) for paths in _PROMPT_TOTALS)
+    computed = _counts(answer, _COMPUTED)
+    return Reply(
+        milliseconds,
+        cached_tokens=max(_counts(answer, _CACHED), default=None),
+        computed_tokens=sum(computed) if computed else None,
+        prompt_tokens=next((total for total in totals if total), None),
+        id=answer["id"] if isinstance(answer.get("id"), str) else None,
+    )
+
+
+def json_object(text: str) -> Json:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise RequestError("the reply is not a JSON object")
+    return value
+
+
+def merged_events(stream: str) -> Json:
+    """The events of a chat stream as one object, in which later fields replace earlier ones."""
+    lines = stream.split("\n")
+    events = [line.removeprefix("data:").strip() for line in lines if line.startswith("data:")]
+    if events[-1:] != ["[DONE]"]:
+        raise RequestError("the stream broke off before its end")
+    merged: Json = {}
+    for event in events[:-1]:
+        merged |= {name: value for name, value in json_object(event).items() if value}
+    return merged
+
+
+def error_message(text: str) -> str:
+    """The message in an error body of any of the usual shapes, or else the body."""
+    try:
+        body = json_object(text)
+    except RequestError:
+        return text
+    found = (_at(body, path) for path in ("error.message", "error", "message", "detail"))
+    return next((value for value in found if isinstance(value, str)), text)
+
+
+def _counts(answer: Json, paths: tuple[str, ...]) -> list[int]:
+    values = (_at(answer, path) for path in paths)
+    return [int(v) for v in values if isinstance(v, int | float) and 0 <= v < _LARGEST_COUNT]
+
+
+def _at(value: Any, path: str) -> Any:
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value

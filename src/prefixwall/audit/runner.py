@@ -1,0 +1,156 @@
+"""One audit from start to end. Whatever goes wrong on the way, a check never passes by default."""
+
+import contextlib
+import random
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from typing import Protocol
+
+from prefixwall.audit import conclusion, statistics
+from prefixwall.audit.client import Caller, Client, Wire
+from prefixwall.audit.discovery import discover
+from prefixwall.audit.failures import RequestError, StopError
+from prefixwall.audit.plan import Inspection, Plan, make_plan, most_opening_requests
+from prefixwall.audit.prompts import Prompt, Prompts
+from prefixwall.audit.replies import Reply
+from prefixwall.audit.results import Check, Method, Report, Verdict
+from prefixwall.audit.routes import ROUTE_NAMES, Route
+from prefixwall.audit.settings import CHECK_NAMES, DOOR_NAMES, Settings
+from prefixwall.errors import PrefixWallError
+
+
+class Progress(Protocol):
+    def say(self, message: str) -> None: ...
+
+    def show(self, check: str, done: int, checks: int, requests: int) -> None: ...
+
+
+def run_audit(
+    settings: Settings,
+    progress: Progress,
+    wire: Wire | None = None,
+    rng: random.Random | None = None,
+) -> Report:
+    """Raises PrefixWallError for what the user must change, such as a key or the model's name."""
+
+    def announce_wait(seconds: float) -> None:
+        progress.say(f"The server asks for a pause; waiting {seconds:.0f} s.")
+
+    with contextlib.closing(Client(settings, wire or Wire(), announce_wait)) as client:
+        return _Audit(settings, client, progress, rng or random.Random()).run()
+
+
+class _Audit:
+    def __init__(
+        self, settings: Settings, client: Client, progress: Progress, rng: random.Random
+    ) -> None:
+        self._settings = settings
+        self._client = client
+        self._progress = progress
+        self._rng = rng
+        self._started = datetime.now(UTC)
+        self._stopped: str | None = None
+
+    def run(self) -> Report:
+        settings = self._settings
+        self._progress.say(
+            f"Finding routes with at most {most_opening_requests(settings)} two-word requests."
+        )
+        try:
+            offer = discover(self._client, settings)
+            plan = make_plan(self._client, settings, offer)
+        except (RequestError, StopError) as error:
+            summary = f"The audit could not start: {error}."
+            return self._report(Verdict.INCONCLUSIVE, summary, [], None, [])
+        method = plan.method(settings)
+        self._state_cost(plan)
+        checks = plan.settled + self._carry_out(plan, method)
+        checks.sort(key=lambda check: CHECK_NAMES.index(check.name))
+        verdict, summary = conclusion.verdict(checks, settings)
+        return self._report(verdict, summary, checks, method, offer.other_paths)
+
+    def _state_cost(self, plan: Plan) -> None:
+        settings, looks = self._settings, statistics.looks(self._settings.samples)
+        least, most = (plan.cost(self._client, settings, n) for n in (looks[0], looks[-1]))
+        budget = f"{settings.max_requests:,} requests and {settings.max_tokens:,} tokens"
+        if least.requests > settings.max_requests or least.tokens > settings.max_tokens:
+            raise PrefixWallError(
+                f"This audit takes {least}, but the budget is {budget}. "
+                "Raise --max-requests or --max-tokens, or choose checks with --only."
+            )
+        self._progress.say(
+            f"The audit takes {least}; on a noisy server, up to {most}. The budget is {budget}."
+        )
+
+    def _carry_out(self, plan: Plan, method: Method) -> list[Check]:
+        checks: list[Check] = []
+        total = len(plan.experiments) + len(plan.inspections)
+
+        def ask(name: str, route: Route, caller: Caller, prompt: Prompt) -> Reply:
+            self._progress.show(name, len(checks), total, self._client.requests)
+            return self._client.ask(route, caller, prompt)
+
+        def record(name: str, path: str, run: Callable[[], Check]) -> None:
+            check = self._attempt(name, path, run)
+            if name == "no-key":
+                check = _with_open_routes(check, plan.keyless_routes)
+            checks.append(check)
+            self._progress.say(f"[{len(checks)}/{total}] {name}: {check.verdict.label}")
+
+        for each in plan.experiments:
+            run = partial(each.run, partial(ask, each.name), method, self._rng)
+            record(each.name, each.route.path, run)
+        for inspection in plan.inspections:
+            record(inspection.name, inspection.path, partial(self._inspect, inspection))
+        return checks
+
+    def _inspect(self, door: Inspection) -> Check:
+        prompts = Prompts(self._settings.prompt_tokens, self._rng)
+        verdict, detail = door.run(self._client, self._settings, door.route, prompts)
+        return Check(name=door.name, path=door.path, verdict=verdict, detail=detail)
+
+    def _attempt(self, name: str, path: str, run: Callable[[], Check]) -> Check:
+        failure = self._stopped
+        if failure is None:
+            try:
+                return run()
+            except RequestError as error:
+                failure = f"a request failed: {error}"
+            except StopError as error:
+                failure = self._stopped = str(error)
+            except KeyboardInterrupt:
+                failure = self._stopped = "the audit was interrupted"
+        return Check(name=name, path=path, verdict=Verdict.INCONCLUSIVE, detail=failure)
+
+    def _report(
+        self,
+        verdict: Verdict,
+        summary: str,
+        checks: list[Check],
+        method: Method | None,
+        untested_paths: list[str],
+    ) -> Report:
+        client = self._client
+        return Report(
+            verdict=verdict,
+            summary=summary,
+            url=self._settings.root_url,
+            model=client.model and client.quote(client.model),
+            started=self._started,
+            seconds=round((datetime.now(UTC) - self._started).total_seconds(), 1),
+            requests=client.requests,
+            tokens=client.tokens,
+            method=method,
+            routes=[check for check in checks if check.name in ROUTE_NAMES],
+            side_doors=[check for check in checks if check.name in DOOR_NAMES],
+            collusion=conclusion.collusion(checks, self._settings),
+            untested_paths=untested_paths,
+            advice=conclusion.advice(checks),
+        )
+
+
+def _with_open_routes(check: Check, paths: list[str]) -> Check:
+    verdict = Verdict.EXPOSED if check.verdict is Verdict.NO_LEAK_FOUND else check.verdict
+    detail = f"no key is needed on {', '.join(paths)}; {check.detail}"
+    return check.model_copy(update={"verdict": verdict, "detail": detail})

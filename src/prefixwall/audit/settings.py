@@ -1,0 +1,87 @@
+"""What an audit is asked to do, checked before any request is sent."""
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from prefixwall.audit.routes import ROUTE_NAMES
+from prefixwall.errors import PrefixWallError
+
+DOOR_NAMES = ("no-key", "forged-salt", "dropped-salt", "metrics", "stored-response")
+COLLUSION_NAMES = ("pooled-guess", "plant-and-read")
+CHECK_NAMES = (*ROUTE_NAMES, *DOOR_NAMES, *COLLUSION_NAMES)
+FAIL_ON = ("end-user", "exposed")
+
+
+@dataclass(frozen=True)
+class Settings:
+    url: str
+    victim_key: str = field(repr=False)
+    prober_key: str = field(repr=False)
+    extra_keys: tuple[str, ...] = field(default=(), repr=False)
+    model: str | None = None
+    only: tuple[str, ...] = ()
+    fail_on: tuple[str, ...] = ()
+    samples: int = 48
+    prompt_tokens: int = 160
+    alpha: float = 0.01
+    max_requests: int = 10_000
+    max_tokens: int = 2_000_000
+    timeout: float = 60
+
+    def __post_init__(self) -> None:
+        _check_url(self.url)
+        _require(
+            all(re.fullmatch(r"[!-~]+", key) for key in self.keys),
+            "A key is empty, or has a space or a character outside ASCII.",
+        )
+        _require(
+            len(set(self.keys)) == len(self.keys),
+            "The same key was given twice. Each key must belong to a different tenant.",
+        )
+        _require(set(self.only) <= set(CHECK_NAMES), f"--only takes {', '.join(CHECK_NAMES)}.")
+        _require(set(self.fail_on) <= set(FAIL_ON), f"--fail-on takes {' or '.join(FAIL_ON)}.")
+        _require(
+            bool(self.extra_keys) or set(self.only).isdisjoint(COLLUSION_NAMES),
+            "The collusion probes need at least one --extra-key.",
+        )
+        _require(10 <= self.samples <= 5000, "--samples must be from 10 to 5000.")
+        _require(32 <= self.prompt_tokens <= 100_000, "--prompt-tokens must be from 32 to 100000.")
+        _require(0 < self.alpha <= 0.1, "--alpha must be above 0 and at most 0.1.")
+        _require(0 < self.timeout <= 3600, "--timeout must be above 0 and at most 3600 seconds.")
+        _require(
+            min(self.max_requests, self.max_tokens) > 0,
+            "--max-requests and --max-tokens must be above 0.",
+        )
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.victim_key, self.prober_key, *self.extra_keys)
+
+    @property
+    def root_url(self) -> str:
+        """People paste the SDK's base URL, but some routes lie outside its `/v1`."""
+        return self.url.rstrip("/").removesuffix("/v1")
+
+    def wants(self, check: str) -> bool:
+        return not self.only or check in self.only
+
+
+def _check_url(text: str) -> None:
+    # The URL is never quoted, since a malformed one may hold a secret.
+    advice = "The URL must look like https://host:port or https://host:port/v1."
+    try:
+        url = urlsplit(text)
+        has_address = bool((url.hostname or "").encode("idna")) and url.port != 0
+    except ValueError:
+        raise PrefixWallError(advice) from None
+    _require(url.scheme in {"http", "https"} and has_address and text.isprintable(), advice)
+    _require(
+        not re.search("[@?#]", text),
+        "The URL must hold no password, query or fragment, because it is printed in reports.",
+    )
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise PrefixWallError(message)

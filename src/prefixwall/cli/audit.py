@@ -1,0 +1,100 @@
+"""`prefixwall audit`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from prefixwall.audit.settings import CHECK_NAMES, Settings
+from prefixwall.errors import PrefixWallError
+
+
+def audit(
+    url: Annotated[str, typer.Argument(help="The server, with or without /v1.")],
+    victim_key: Annotated[
+        str, Option(envvar="PREFIXWALL_VICTIM_KEY", help="The key that sends the secret prompts.")
+    ],
+    prober_key: Annotated[
+        str, Option(envvar="PREFIXWALL_PROBER_KEY", help="Another tenant's key, which guesses.")
+    ],
+    extra_key: Annotated[
+        list[str] | None,
+        Option(
+            envvar="PREFIXWALL_EXTRA_KEYS",
+            help="A further tenant's key, for the collusion probes. Repeatable.",
+        ),
+    ] = None,
+    model: Annotated[str | None, Option(help="Needed unless the server lists just one.")] = None,
+    only: Annotated[
+        list[str] | None,
+        Option(metavar="CHECK", help=f"Run only this check. Repeatable. {', '.join(CHECK_NAMES)}."),
+    ] = None,
+    fail_on: Annotated[
+        list[str] | None,
+        Option(
+            metavar="end-user|exposed",
+            help="Also exit 1 for reuse between end users, or for an open side door. Repeatable.",
+        ),
+    ] = None,
+    samples: Annotated[
+        int, Option(help="The most hit trials, and miss trials, for one check.")
+    ] = Settings.samples,
+    prompt_tokens: Annotated[
+        int, Option(help="The length of the random prompts.")
+    ] = Settings.prompt_tokens,
+    alpha: Annotated[
+        float, Option(help="The chance of a false alarm, for the whole audit.")
+    ] = Settings.alpha,
+    max_requests: Annotated[int, Option(help="The budget of requests.")] = Settings.max_requests,
+    max_tokens: Annotated[int, Option(help="The budget of prompt tokens.")] = Settings.max_tokens,
+    timeout: Annotated[float, Option(help="Seconds to wait for one reply.")] = Settings.timeout,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    report: Annotated[
+        Path | None, Option(dir_okay=False, help="Also write an HTML report to this file.")
+    ] = None,
+) -> None:
+    """Test whether one tenant of a server can learn what another sends.
+
+    Use it on a server that you run, or on which you hold the accounts.
+
+    Exits 0 (no leak found), 1 (leak), 2 (usage error) or 3 (inconclusive).
+    """
+    settings = Settings(
+        url=url,
+        victim_key=victim_key,
+        prober_key=prober_key,
+        extra_keys=tuple(extra_key or ()),
+        model=model,
+        only=tuple(only or ()),
+        fail_on=tuple(fail_on or ()),
+        samples=samples,
+        prompt_tokens=prompt_tokens,
+        alpha=alpha,
+        max_requests=max_requests,
+        max_tokens=max_tokens,
+        timeout=timeout,
+    )
+    if report and not os.access(report if report.exists() else report.parent, os.W_OK):
+        raise PrefixWallError(f"Cannot write the report to {report}.")
+
+    from prefixwall.audit import terminal
+    from prefixwall.audit.runner import run_audit
+
+    with terminal.progress() as progress:
+        result = run_audit(settings, progress)
+    if as_json:
+        print(result.model_dump_json(indent=2))
+    else:
+        terminal.print_summary(result)
+    if report:
+        from prefixwall.audit.page import render_page
+
+        try:
+            report.write_text(render_page(result), encoding="utf-8")
+        except OSError as error:
+            raise PrefixWallError(
+                f"Cannot write the report to {report}: {error.strerror}."
+            ) from None
+    raise typer.Exit(result.exit_code)
