@@ -1,0 +1,131 @@
+"""The paper's Activator: suspends `selective`'s stop rule while hits and misses take equally long.
+
+- Like is compared with like: prompts are binned by length, and the lowest overlap decides.
+- Too few samples, or old ones, count as "distinguishable". So does any length without samples.
+- No one tenant can raise the overlap: it is also computed without each tenant, and the lowest
+  value counts.
+- The overlap must stay above theta for two windows. A burst leaves the samples one window after
+  it ends, so one shorter than a window never suffices. One low value restores the rule.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from prefixwall.policy.model import Voter
+
+EVALUATIONS_PER_WINDOW = 10
+MIN_TENANTS = 3
+_MAX_TENANTS = 8
+_SAMPLES_PER_TENANT = 64
+_BINS_PER_DOUBLING = 2
+# A request between these shares of cached blocks is neither a hit nor a miss.
+_MISS_SHARE, _HIT_SHARE = 0.25, 0.75
+_GRID_POINTS = 512
+# In log seconds. Keeps the estimate defined when all samples are equal.
+_MIN_BANDWIDTH = 0.01
+
+
+class Sample(NamedTuple):
+    time: float
+    voter: Voter
+    blocks: int
+    hit_blocks: int
+    ttft: float
+
+
+class Verdict(NamedTuple):
+    overlap: float = 0.0
+    suspended_bins: frozenset[int] = frozenset()
+    expires: float = -math.inf
+
+
+def length_bin(blocks: int) -> int:
+    return int(_BINS_PER_DOUBLING * math.log2(max(blocks, 1)))
+
+
+def kde_overlap(hits: Sequence[float], misses: Sequence[float]) -> float:
+    """The area under both densities of log TTFT: 0 for disjoint samples, 1 for equal ones."""
+    # SciPy takes a second to import, and most servers never set theta.
+    import numpy as np
+    from scipy.stats import gaussian_kde
+
+    logs = [np.log(np.maximum(ttfts, 1e-6)) for ttfts in (hits, misses)]
+    logs = [x + np.linspace(-_MIN_BANDWIDTH, _MIN_BANDWIDTH, len(x)) for x in logs]
+    margin = 3 * max(x.std() for x in logs)
+    both = np.concatenate(logs)
+    grid = np.linspace(both.min() - margin, both.max() + margin, _GRID_POINTS)
+    hit_density, miss_density = (gaussian_kde(x)(grid) for x in logs)
+    return min(1.0, float(np.minimum(hit_density, miss_density).sum() * (grid[1] - grid[0])))
+
+
+class Activator:
+    """`observe` and `suspends` are cheap. Call the costly `evaluate` from one other thread."""
+
+    def __init__(self, theta: float, window_seconds: float, min_samples: int) -> None:
+        self.theta = theta
+        self.window_seconds = window_seconds
+        self.verdict = Verdict()
+        self._min_samples = min_samples
+        self._inbox: deque[Sample] = deque(maxlen=2**14)
+        self._samples: dict[tuple[int, Voter, bool], deque[Sample]] = {}
+        self._above_since: dict[int, float] = {}
+
+    def observe(self, sample: Sample) -> None:
+        self._inbox.append(sample)
+
+    def suspends(self, blocks: int, now: float) -> bool:
+        verdict = self.verdict
+        return now < verdict.expires and length_bin(blocks) in verdict.suspended_bins
+
+    def evaluate(self, now: float) -> None:
+        self._file_samples(now)
+        bins: dict[int, dict[Voter, tuple[list[float], list[float]]]] = defaultdict(dict)
+        for (size, voter, hit), samples in self._samples.items():
+            misses_and_hits = bins[size].setdefault(voter, ([], []))
+            misses_and_hits[hit].extend(sample.ttft for sample in samples)
+        overlaps = {
+            size: overlap
+            for size, tenants in bins.items()
+            if (overlap := self._overlap(list(tenants.values()))) is not None
+        }
+        lowest = min(overlaps.values(), default=0.0)
+        since = self._above_since if now < self.verdict.expires else {}
+        self._above_since = {size: since.get(size, now) for size in overlaps if lowest > self.theta}
+        held = now - 2 * self.window_seconds
+        self.verdict = Verdict(
+            lowest,
+            frozenset(size for size, start in self._above_since.items() if start <= held),
+            now + self.window_seconds / 2,
+        )
+
+    def _file_samples(self, now: float) -> None:
+        for _ in range(len(self._inbox)):
+            sample = self._inbox.popleft()
+            share = sample.hit_blocks / max(sample.blocks, 1)
+            if sample.blocks and not _MISS_SHARE < share < _HIT_SHARE:
+                key = (length_bin(sample.blocks), sample.voter, share >= _HIT_SHARE)
+                self._samples.setdefault(key, deque(maxlen=_SAMPLES_PER_TENANT)).append(sample)
+        for key, samples in list(self._samples.items()):
+            while samples and samples[0].time < now - self.window_seconds:
+                samples.popleft()
+            if not samples:
+                del self._samples[key]
+
+    def _overlap(self, tenants: list[tuple[list[float], list[float]]]) -> float | None:
+        """The lowest overlap of all tenants and of all but one; None with too few samples."""
+        if len(tenants) < MIN_TENANTS:
+            return None
+        tenants = sorted(tenants, key=lambda tenant: -min(map(len, tenant)))[:_MAX_TENANTS]
+        overlaps = []
+        for left_out in (None, *tenants):
+            kept = [tenant for tenant in tenants if tenant is not left_out]
+            misses, hits = ([ttft for tenant in kept for ttft in tenant[hit]] for hit in (0, 1))
+            if min(len(hits), len(misses)) >= self._min_samples:
+                overlaps.append(kde_overlap(hits, misses))
+            elif left_out is None:
+                return None
+            else:
+                return 0.0
+        return min(overlaps)

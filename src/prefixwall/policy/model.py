@@ -1,0 +1,85 @@
+"""The words that every rule uses."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, NewType
+
+ID_BYTES = 16
+
+Namespace = NewType("Namespace", bytes)
+Voter = NewType("Voter", bytes)
+
+# The engine's chained block hashes, computed with no salt: equal keys mean equal prefixes.
+ContentKeys = Sequence[bytes]
+
+# Holds published blocks. Every other namespace is a keyed hash, so none can equal it.
+PUBLIC = Namespace(bytes(ID_BYTES))
+
+
+class PolicyName(StrEnum):
+    OPEN = "open"
+    ISOLATE = "isolate"
+    SELECTIVE = "selective"
+    QUORUM = "quorum"
+
+
+class Sharing(StrEnum):
+    NONE = "none"
+    READ = "read"
+    FULL = "full"
+    PUBLISH = "publish"
+    UNPUBLISH = "unpublish"
+
+
+class Requester(NamedTuple):
+    """A cache scope. The end users of one tenant differ in namespace and share a voter."""
+
+    namespace: Namespace
+    voter: Voter
+    sharing: Sharing
+
+
+class Grant(NamedTuple):
+    """Permission to use `namespace` from the end of the previous grant up to block `stop`."""
+
+    stop: int
+    namespace: Namespace
+
+
+class Placement(NamedTuple):
+    """Where a request's blocks live. Those past the last grant, generated ones too, use `rest`."""
+
+    grants: Sequence[Grant]
+    rest: Namespace
+    # How far the ledger knows the prompt from other tenants. For metrics only.
+    sent_by_others: int = 0
+
+    def spans(self, blocks: int) -> Iterator[tuple[int, int, Namespace]]:
+        """(start, stop, namespace) for the first `blocks` blocks."""
+        start = 0
+        for stop, namespace in (*self.grants, (blocks, self.rest)):
+            stop = min(stop, blocks)
+            if stop > start:
+                yield start, stop, namespace
+                start = stop
+
+
+@dataclass(frozen=True)
+class Settings:
+    quorum: int = 3
+    votes_per_branch: int = 32
+    window_seconds: float = 24 * 3600
+    max_tenants: int = 1024
+    tenant_bytes: int = 2 * 2**20
+
+
+@dataclass
+class Counts:
+    """Totals since start-up."""
+
+    shared_blocks: int = 0
+    flags: int = 0
+    refused_votes: int = 0
+    refused_entries: int = 0
+    errors: int = 0

@@ -1,0 +1,117 @@
+"""`quorum`: a prefix is shared once enough tenants, each on its own, have sent it.
+
+1. A request votes for each of its blocks that is not yet shared, in order, once per tenant.
+2. A tenant has `votes_per_branch` votes for next blocks after any one block, the empty prefix
+   included. At the first block refused, the rest of the request casts no votes.
+3. A block with `quorum` votes is shared from that request on, in the namespace recorded with the
+   previous vote, whose copy is the likeliest to be cached.
+
+Whether a vote is accepted, and what it costs, depends only on the tenant's own requests and on
+what is already shared. Each end user of a tenant pays for a block anew, though the tenant's vote
+counts once: a free vote would tell one user what another has sent.
+"""
+
+from typing import NamedTuple
+
+from prefixwall.policy.ledger import Ledger
+from prefixwall.policy.model import (
+    ContentKeys,
+    Grant,
+    Namespace,
+    Placement,
+    Requester,
+    Sharing,
+    Voter,
+)
+from prefixwall.policy.runs import Path, Runs, Trail, length
+
+
+class Tally(NamedTuple):
+    voters: tuple[Voter, ...]
+    namespace: Namespace
+
+
+class Quorum:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._quorum = ledger.settings.quorum
+        self._budget = ledger.settings.votes_per_branch
+        self._tallies: Runs[Tally] = ledger.runs()
+        self._spent_after: Runs[int] = ledger.runs()
+        self._spent_at_root: dict[Voter, int] = ledger.table({})
+
+    def place(self, requester: Requester, keys: ContentKeys) -> Placement:
+        tallies = self._tallies.path(keys)
+        shared = self._shared(tallies)
+        by_others = length([step for step in tallies if step[0].state.voters != (requester.voter,)])
+        if requester.sharing is Sharing.FULL and self._ledger.enrol(requester.voter):
+            boundary = shared[-1].stop if shared else 0
+            if boundary < len(keys) and self._vote(requester, keys, tallies, boundary):
+                shared = self._shared(self._tallies.path(keys))
+                self._ledger.counts.shared_blocks += shared[-1].stop - boundary
+                self._ledger.shared_prefixes += 1
+        return Placement(shared, requester.namespace, by_others)
+
+    def _shared(self, tallies: Path[Tally]) -> list[Grant]:
+        shared = []
+        for run, stop in tallies:
+            if len(run.state.voters) < self._quorum:
+                break
+            shared.append(Grant(stop, run.state.namespace))
+        return shared
+
+    def _vote(
+        self, requester: Requester, keys: ContentKeys, tallies: Path[Tally], boundary: int
+    ) -> bool:
+        """Vote for the blocks from `boundary` on. True if that shares any."""
+        paid = self._ledger.paid_for(requester, keys)
+        start = max(paid, boundary)
+        if start == len(keys):
+            return False
+        spent = self._spent_after.path(keys, requester.voter)
+        stop = self._first_refused(requester.voter, spent, start, len(keys))
+        if stop < len(keys):
+            self._ledger.counts.refused_votes += 1
+        if stop == start or not (trail := self._ledger.buy(requester, keys, paid, stop)):
+            return False
+        self._ledger.mark_paid(requester, trail, paid, stop)
+        self._spend(requester.voter, spent, trail, start, stop)
+        return self._count(requester, tallies, trail, start, stop)
+
+    def _first_refused(self, voter: Voter, spent: Path[int], start: int, stop: int) -> int:
+        if start == 0 and self._spent_at_root.get(voter, 0) >= self._budget:
+            return 0
+        for run, left_at in spent:
+            if left_at >= start and run.state >= self._budget:
+                return min(stop, max(start, run.start + 1))
+        return stop
+
+    def _spend(self, voter: Voter, spent: Path[int], trail: Trail, start: int, stop: int) -> None:
+        """A vote for a block is charged to the block before it."""
+        if start == 0:
+            self._spent_at_root[voter] = self._spent_at_root.get(voter, 0) + 1
+        known, first, last = length(spent), start - 1, stop - 1
+        self._spent_after.change(spent, first, last, lambda votes: votes + 1, voter)
+        self._spent_after.add(trail, known, first, 0, voter)
+        self._spent_after.add(trail, max(known, first), last, 1, voter)
+        self._spent_after.add(trail, max(known, last), stop, 0, voter)
+
+    def _count(
+        self, requester: Requester, tallies: Path[Tally], trail: Trail, start: int, stop: int
+    ) -> bool:
+        reached = False
+
+        def with_vote(tally: Tally) -> Tally:
+            nonlocal reached
+            if requester.voter in tally.voters:
+                return tally
+            voters = (*tally.voters, requester.voter)
+            if len(voters) < self._quorum:
+                return Tally(voters, requester.namespace)
+            reached = True
+            return Tally(voters, tally.namespace)
+
+        self._tallies.change(tallies, start, stop, with_vote)
+        first_vote = Tally((requester.voter,), requester.namespace)
+        self._tallies.add(trail, length(tallies), stop, first_vote)
+        return reached

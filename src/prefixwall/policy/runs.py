@@ -1,0 +1,117 @@
+"""A map from prefix blocks to states, stored as runs of consecutive blocks in the same state.
+
+A dict entry per block would cost over 100 bytes and a lookup each. Content keys are chained, so
+a prompt that matches a run's last block matches all of the run, and one comparison settles it.
+For the same reason no tree is needed: a run is filed under its first block, and a prompt that
+leaves one run looks its next block up afresh.
+
+The recorded blocks of a prompt always begin at its first block and have no gaps.
+"""
+
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Generic, TypeVar
+
+from prefixwall.policy.model import ContentKeys
+
+FINGERPRINT_BYTES = 16
+
+State = TypeVar("State")
+
+_fingerprint = itemgetter(slice(FINGERPRINT_BYTES))
+
+
+class Trail:
+    """The fingerprints of one prompt's blocks, stored once for all the runs that cover them."""
+
+    __slots__ = ("data", "start")
+
+    def __init__(self, keys: ContentKeys, start: int, stop: int) -> None:
+        self.start = start
+        self.data = b"".join(map(_fingerprint, keys[start:stop]))
+
+    def matches(self, keys: ContentKeys, block: int) -> bool:
+        offset = (block - self.start) * FINGERPRINT_BYTES
+        return self.data.startswith(keys[block][:FINGERPRINT_BYTES], offset)
+
+    def fingerprint(self, block: int) -> bytes:
+        offset = (block - self.start) * FINGERPRINT_BYTES
+        return self.data[offset : offset + FINGERPRINT_BYTES]
+
+    def fingerprints(self) -> list[bytes]:
+        blocks = range(self.start, self.start + len(self.data) // FINGERPRINT_BYTES)
+        return [self.fingerprint(block) for block in blocks]
+
+
+class Run(Generic[State]):
+    __slots__ = ("start", "state", "stop", "trail")
+
+    def __init__(self, trail: Trail, start: int, stop: int, state: State) -> None:
+        self.trail = trail
+        self.start = start
+        self.stop = stop
+        self.state = state
+
+
+# The runs that a prompt passes through, each with the block at which the prompt leaves it.
+Path = list[tuple[Run[State], int]]
+
+
+def length(path: Path[State]) -> int:
+    return path[-1][1] if path else 0
+
+
+class Runs(Generic[State]):
+    """A `tag` selects one of many independent maps, which share a dict to save memory."""
+
+    def __init__(self) -> None:
+        self.by_first_block: dict[bytes, Run[State]] = {}
+
+    def path(self, keys: ContentKeys, tag: bytes = b"") -> Path[State]:
+        path: Path[State] = []
+        block, blocks = 0, len(keys)
+        while block < blocks:
+            run = self.by_first_block.get(tag + keys[block][:FINGERPRINT_BYTES])
+            if run is None:
+                break
+            block = min(run.stop, blocks)
+            if not run.trail.matches(keys, block - 1):
+                block = _first_mismatch(run, keys, block - 1)
+            path.append((run, block))
+        return path
+
+    def add(self, trail: Trail, start: int, stop: int, state: State, tag: bytes = b"") -> None:
+        """Record new blocks, from where the prompt's path ends."""
+        if stop > start:
+            self.by_first_block[tag + trail.fingerprint(start)] = Run(trail, start, stop, state)
+
+    def change(
+        self,
+        path: Path[State],
+        start: int,
+        stop: int,
+        change: Callable[[State], State],
+        tag: bytes = b"",
+    ) -> None:
+        """Change the state of the path's blocks in [start, stop). The path is stale afterwards."""
+        for run, left_at in path:
+            low, high = max(start, run.start), min(stop, left_at)
+            if low >= high or (state := change(run.state)) == run.state:
+                continue
+            self.add(run.trail, high, run.stop, run.state, tag)
+            if low == run.start:
+                run.stop, run.state = high, state
+            else:
+                run.stop = low
+                self.add(run.trail, low, high, state, tag)
+
+
+def _first_mismatch(run: Run[State], keys: ContentKeys, mismatch: int) -> int:
+    match = run.start
+    while mismatch - match > 1:
+        middle = (match + mismatch) // 2
+        if run.trail.matches(keys, middle):
+            match = middle
+        else:
+            mismatch = middle
+    return mismatch

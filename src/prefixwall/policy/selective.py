@@ -1,0 +1,79 @@
+"""`selective`: the PrefixWall paper's Detector.
+
+Each known block has an owner, its first sender, and a flag.
+
+1. Walk the prompt. Stop at the first unknown block, or at a block whose parent is flagged and
+   whose owner is not the requester. Blocks before the stop use their owner's namespace.
+2. If the last block before the stop belongs to someone else, flag it.
+3. If the stop was at an unknown block, record it and the rest as the requester's.
+
+Room for a block's flag is paid for with the block, so a full ledger never loses a flag.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from prefixwall.policy.ledger import Ledger
+from prefixwall.policy.model import ContentKeys, Grant, Namespace, Placement, Requester, Sharing
+from prefixwall.policy.runs import Path, Runs, length
+
+
+class Claim(NamedTuple):
+    owner: Namespace
+    flags: bytearray
+
+
+class Selective:
+    def __init__(self, ledger: Ledger, suspended: Callable[[int], bool]) -> None:
+        self._ledger = ledger
+        self._suspended = suspended
+        self._claims: Runs[Claim] = ledger.runs()
+
+    def place(self, requester: Requester, keys: ContentKeys) -> Placement:
+        known = self._claims.path(keys)
+        allowed = _until_stop(requester.namespace, known)
+        self._flag_last(requester.namespace, allowed)
+        if self._suspended(len(keys)):
+            # Flag every change of owner, so that the rule holds again as soon as it resumes.
+            for passed in range(len(allowed), len(known) + 1):
+                self._flag_last(requester.namespace, known[passed - 1 : passed])
+            allowed = known
+        if requester.sharing is Sharing.FULL and self._ledger.enrol(requester.voter):
+            stopped_at_unknown = length(allowed) == length(known)
+            self._record(requester, keys, length(known) if stopped_at_unknown else len(keys))
+        grants = [Grant(stop, run.state.owner) for run, stop in allowed]
+        return Placement(grants, requester.namespace, length(known))
+
+    def _flag_last(self, requester: Namespace, path: Path[Claim]) -> None:
+        if path:
+            run, stop = path[-1]
+            owner, flags = run.state
+            if owner != requester and not flags[stop - 1 - run.start]:
+                flags[stop - 1 - run.start] = 1
+                self._ledger.counts.flags += 1
+
+    def _record(self, requester: Requester, keys: ContentKeys, unknown: int) -> None:
+        # A right guess records nothing, so it must be charged like a wrong one, which does.
+        paid = self._ledger.paid_for(requester, keys)
+        start, stop = min(paid, unknown), len(keys)
+        if start < stop and (trail := self._ledger.buy(requester, keys, start, stop)):
+            self._ledger.mark_paid(requester, trail, paid, stop)
+            claim = Claim(requester.namespace, bytearray(stop - unknown))
+            self._claims.add(trail, unknown, stop, claim)
+
+
+def _until_stop(requester: Namespace, known: Path[Claim]) -> Path[Claim]:
+    allowed: Path[Claim] = []
+    parent_flagged = False
+    for run, stop in known:
+        owner, flags = run.state
+        last = stop - 1 - run.start
+        if owner != requester:
+            if parent_flagged:
+                break
+            if (flagged := flags.find(1, 0, last)) >= 0:
+                allowed.append((run, run.start + flagged + 1))
+                break
+        allowed.append((run, stop))
+        parent_flagged = bool(flags[last])
+    return allowed
