@@ -1,0 +1,41 @@
+"""From a request's headers to a principal."""
+
+from starlette.datastructures import Headers
+
+from prefixwall.asgi.refusals import RefusedError
+from prefixwall.identity.config import NAME_PATTERN, NAME_RULE
+from prefixwall.identity.directory import Directory, Principal
+from prefixwall.identity.keys import Role
+
+KEY_HEADERS = frozenset({"authorization", "x-api-key"})
+
+
+def authenticate(directory: Directory, headers: Headers) -> Principal:
+    """SDKs may send one key in each header. Unknown ones are passed over; two holders are not."""
+    keys = headers.getlist("x-api-key")
+    for value in headers.getlist("authorization"):
+        scheme, _, key = value.strip().partition(" ")
+        if scheme.lower() == "bearer":
+            keys.append(key)
+    known = [principal for key in keys if (principal := directory.authenticate(key.strip()))]
+    if not known:
+        problem = "The API key is not valid." if keys else "No API key was sent."
+        raise RefusedError(
+            401, "invalid_api_key", f"{problem} Send one as `Authorization: Bearer` or `x-api-key`."
+        )
+    if any(principal is not known[0] for principal in known):
+        raise RefusedError(401, "invalid_api_key", "The request has keys of two different holders.")
+    return known[0]
+
+
+def acting_tenant(directory: Directory, principal: Principal, headers: Headers) -> Principal:
+    """The tenant that a gateway names. Anyone else acts as itself, whatever its headers say."""
+    if principal.role is not Role.GATEWAY:
+        return principal
+    header = directory.config.gateways[principal.name].header
+    names = headers.getlist(header)
+    if len(names) != 1 or not NAME_PATTERN.fullmatch(names[0]):
+        raise RefusedError(
+            400, "invalid_tenant", f"A gateway key needs one {header} header, of {NAME_RULE}."
+        )
+    return directory.behind_gateway(principal, names[0])

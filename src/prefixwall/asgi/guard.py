@@ -1,0 +1,136 @@
+"""The door to vLLM's application: who is asking, may they, and in which cache scope?"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from prefixwall.asgi import bodies, steering
+from prefixwall.asgi.credentials import KEY_HEADERS, acting_tenant, authenticate
+from prefixwall.asgi.refusals import RefusedError
+from prefixwall.asgi.routes import UPLOADS, Kind, kind_of, route_of, route_path
+from prefixwall.asgi.salting import salt_body
+from prefixwall.asgi.stored_responses import guard_stored_responses
+from prefixwall.identity.directory import Directory, Principal
+from prefixwall.identity.keys import Role
+from prefixwall.identity.publications import ACTION_HEADER
+from prefixwall.policy.model import Requester, Sharing
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    requester: Requester = field(repr=False)
+    stamp: str = field(repr=False)
+    client_salted: bool = False
+
+
+# Set while the application serves a request. Every task that it starts inherits the value.
+current_caller: ContextVar[Caller | None] = ContextVar("prefixwall_caller", default=None)
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, directory: Callable[[], Directory], salt_only: bool) -> None:
+        self._app = app
+        self._directory = directory
+        self._salt_only = salt_only
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.serve_as(None, scope, receive, send)
+
+    async def serve_as(
+        self, principal: Principal | None, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """Without a principal, the request's credentials name one."""
+        try:
+            caller, receive = await self._admit(principal, scope, receive)
+        except RefusedError as refusal:
+            await refusal.send(scope, receive, send)
+            return
+        except ClientDisconnect:
+            return
+        token = current_caller.set(caller)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            current_caller.reset(token)
+
+    async def _admit(
+        self, principal: Principal | None, scope: Scope, receive: Receive
+    ) -> tuple[Caller | None, Receive]:
+        directory = self._directory()
+        config = directory.config
+        headers, route = Headers(scope=scope), route_of(scope)
+        kind = kind_of(route, config.tenant_routes)
+        if kind is Kind.HARMLESS or _is_cors_preflight(scope, headers):
+            return None, receive
+        principal = principal or authenticate(directory, headers)
+        self._check_access(principal, kind)
+        if kind in (Kind.METRICS, Kind.ADMINISTRATION):
+            _rewrite_headers(scope, set(KEY_HEADERS))
+            return self._caller(directory, principal, headers, {}), receive
+        if route != "GET /v1/models":
+            principal = acting_tenant(directory, principal, headers)
+
+        raw = b""
+        if scope["type"] == "http":
+            raw = await bodies.read_body(headers, receive, config.max_body)
+        is_json = route not in UPLOADS and (bool(raw) or kind is Kind.SALTED_INFERENCE)
+        sent = bodies.parse_body(headers, raw) if is_json else {}
+        body = dict(sent)
+        caller = self._caller(directory, principal, headers, body)
+        body.pop("cache_salt", None)
+        steering.drop_fields(body, config.allow_fields)
+        guard_stored_responses(principal, route, body)
+        if self._salt_only and is_json:
+            salt_body(body, caller.stamp)
+        if is_json and (self._salt_only or body != sent):
+            raw = bodies.encode_body(body)
+
+        dropped = steering.forbidden_headers(config.allow_fields) | KEY_HEADERS
+        if scope["type"] == "websocket":
+            _rewrite_headers(scope, dropped)
+            return caller, receive
+        _rewrite_headers(scope, dropped | {"content-length", "transfer-encoding"})
+        scope["headers"].append((b"content-length", b"%d" % len(raw)))
+        return caller, bodies.replay_body(raw, receive)
+
+    def _check_access(self, principal: Principal, kind: Kind) -> None:
+        if not kind.admits(principal.role):
+            needed = "an operator" if kind in (Kind.METRICS, Kind.ADMINISTRATION) else "a tenant"
+            raise RefusedError(403, "route_forbidden", f"This route needs {needed} key.")
+        if self._salt_only and kind is Kind.OTHER_INFERENCE:
+            raise RefusedError(
+                403, "route_unprotected", "This route takes no salt, so salt-only mode closes it."
+            )
+        if self._salt_only and principal.role is Role.PUBLISHER:
+            raise RefusedError(403, "route_forbidden", "Salt-only mode publishes nothing.")
+
+    def _caller(
+        self, directory: Directory, principal: Principal, headers: Headers, body: bodies.Body
+    ) -> Caller:
+        user = bodies.end_user(body) if principal.rules.scope == "user" else None
+        salt = bodies.client_salt(body) if directory.honours_salt(principal) else None
+        requester = directory.requester(principal, user, salt)
+        if ACTION_HEADER in headers and principal.role is not Role.PUBLISHER:
+            raise RefusedError(403, "route_forbidden", "Publishing needs a publisher key.")
+        if headers.get(ACTION_HEADER) == "unpublish":
+            requester = requester._replace(sharing=Sharing.UNPUBLISH)
+        return Caller(principal.name, requester, directory.stamper.sign(requester), bool(salt))
+
+
+def _is_cors_preflight(scope: Scope, headers: Headers) -> bool:
+    """Browsers send no key with these. vLLM's CORS layer answers them before any route runs."""
+    if scope.get("method") != "OPTIONS" or "origin" not in headers:
+        return False
+    asked = f"{headers.get('access-control-request-method')} {route_path(scope)}"
+    return kind_of(asked) not in (Kind.METRICS, Kind.ADMINISTRATION)
+
+
+def _rewrite_headers(scope: Scope, dropped: set[str]) -> None:
+    scope["headers"] = [
+        (name, value) for name, value in scope["headers"] if name.decode("latin-1") not in dropped
+    ]

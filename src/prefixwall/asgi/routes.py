@@ -1,0 +1,87 @@
+"""Who may call which route of vLLM.
+
+Paths are compared exactly. Whatever is not listed, such as a route of a later vLLM or an odd
+spelling of a known one, needs an operator key.
+"""
+
+import re
+from collections.abc import Collection
+from enum import Enum, auto
+
+from starlette.types import Scope
+
+from prefixwall.identity.keys import Role
+
+_HARMLESS = {"GET /health", "HEAD /health", "GET /ping", "POST /ping", "GET /version"}
+_METRICS = {"GET /metrics", "GET /metrics/"}
+_NO_INFERENCE = {
+    "GET /openapi.json",
+    "GET /v1/models",
+    "POST /detokenize",
+    "POST /tokenize",
+    "POST /v1/messages/count_tokens",
+}
+_SALT_IN_BODY = {
+    "POST /classify",
+    "POST /generative_scoring",
+    "POST /invocations",
+    "POST /pooling",
+    "POST /rerank",
+    "POST /score",
+    "POST /v1/chat/completions",
+    "POST /v1/chat/completions/batch",
+    "POST /v1/completions",
+    "POST /v1/decisions",
+    "POST /v1/embeddings",
+    "POST /v1/messages",
+    "POST /v1/rerank",
+    "POST /v1/responses",
+    "POST /v1/score",
+    "POST /v1/systemone",
+    "POST /v2/rerank",
+}
+UPLOADS = {"POST /v1/audio/transcriptions", "POST /v1/audio/translations"}
+_NO_SALT_IN_BODY = {"POST /cohere/v2/chat", "POST /v2/embed", "WEBSOCKET /v1/realtime", *UPLOADS}
+STORED_RESPONSE = re.compile(r"GET /v1/responses/([\w-]+)|POST /v1/responses/([\w-]+)/cancel")
+
+
+class Kind(Enum):
+    HARMLESS = auto()
+    METRICS = auto()
+    ADMINISTRATION = auto()
+    NO_INFERENCE = auto()
+    # These read `cache_salt` from their body, so a salt alone can protect them.
+    SALTED_INFERENCE = auto()
+    OTHER_INFERENCE = auto()
+
+    def admits(self, role: Role) -> bool:
+        if self is Kind.METRICS:
+            return role in (Role.OPERATOR, Role.SCRAPER)
+        if self is Kind.ADMINISTRATION:
+            return role is Role.OPERATOR
+        return role is not Role.SCRAPER
+
+
+def route_path(scope: Scope) -> str:
+    """The path as Starlette's router sees it under `--root-path`."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path[len(root) :] if root and path.startswith(f"{root}/") else path
+
+
+def route_of(scope: Scope) -> str:
+    return f"{scope.get('method', 'WEBSOCKET')} {route_path(scope)}"
+
+
+def kind_of(route: str, tenant_routes: Collection[str] = ()) -> Kind:
+    if route in _SALT_IN_BODY:
+        return Kind.SALTED_INFERENCE
+    if route in _HARMLESS:
+        return Kind.HARMLESS
+    if route in _METRICS:
+        return Kind.METRICS
+    if route in _NO_INFERENCE or STORED_RESPONSE.fullmatch(route):
+        return Kind.NO_INFERENCE
+    if route in _NO_SALT_IN_BODY or route in tenant_routes:
+        return Kind.OTHER_INFERENCE
+    return Kind.ADMINISTRATION

@@ -1,0 +1,47 @@
+"""The deployment secret, and every key derived from it."""
+
+import hmac
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from prefixwall.errors import PrefixWallError
+
+SECRET_VARIABLE = "PREFIXWALL_SECRET"
+SECRET_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Secret:
+    material: bytes = field(repr=False)
+
+    def derive(self, purpose: str, *parts: str | bytes) -> bytes:
+        """32 bytes. Parts are length-prefixed, so no two lists of them give the same input."""
+        encoded = (
+            part.encode(errors="surrogatepass") if isinstance(part, str) else part
+            for part in (purpose, *parts)
+        )
+        message = b"".join(len(part).to_bytes(4) + part for part in encoded)
+        return hmac.digest(self.material, message, "sha256")
+
+
+def load_secret(config_file: Path, secret_file: Path) -> Secret:
+    remedy = (
+        f"Use at least {SECRET_BYTES} random bytes, such as the output of `openssl rand -hex 32`."
+    )
+    if SECRET_VARIABLE in os.environ:
+        source, material = SECRET_VARIABLE, os.fsencode(os.environ[SECRET_VARIABLE])
+    else:
+        source = f"{config_file}: secret_file: {secret_file}"
+        try:
+            material = secret_file.read_bytes()
+        except OSError as error:
+            raise PrefixWallError(
+                f"{source}: {error.strerror}. Create it or set {SECRET_VARIABLE}. {remedy}"
+            ) from None
+    # The same text must be the same secret in a file and in the environment.
+    if material.isascii():
+        material = material.strip()
+    if len(material) < SECRET_BYTES:
+        raise PrefixWallError(f"{source}: the secret is only {len(material)} bytes long. {remedy}")
+    return Secret(material)
