@@ -4,7 +4,9 @@ import sys
 
 import typer
 
+from prefixwall.cli import keys, remote, serve
 from prefixwall.cli.audit import audit
+from prefixwall.cli.options import PASS_THROUGH
 from prefixwall.errors import PrefixWallError
 
 # Tracebacks with locals would print keys.
@@ -15,6 +17,15 @@ app.command()(audit)
 @app.callback()
 def prefixwall() -> None:
     """Close the prefix-cache leak between tenants, and keep the reuse."""
+
+
+app.command(context_settings=PASS_THROUGH)(serve.serve)
+app.command(context_settings=PASS_THROUGH)(serve.check)
+app.add_typer(keys.app, name="keys")
+app.command()(keys.rotate)
+app.command()(remote.publish)
+app.command()(remote.unpublish)
+app.command()(remote.purge)
 
 
 def main() -> None:

@@ -17,7 +17,12 @@ from prefixwall.errors import PrefixWallError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The model's own bfloat16 is some twenty times slower on processors that lack it.
-SMALL_MODEL_FLAGS = ("--dtype=float32", "--max-model-len=4096", "--block-size=32", "--enforce-eager")
+SMALL_MODEL_FLAGS = (
+    "--dtype=float32",
+    "--max-model-len=4096",
+    "--block-size=32",
+    "--enforce-eager",
+)
 
 _QUIET_AND_LOCAL = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -26,6 +31,8 @@ _QUIET_AND_LOCAL = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_KVCACHE_SPACE": "2",
+    # On a CPU, keeps the model in the engine's process, which starts a third sooner.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "PYTHONUNBUFFERED": "1",
 }
 _START_SECONDS = 1800

@@ -23,6 +23,15 @@ def parse(arguments: Sequence[str]) -> Namespace:
     return args
 
 
+def assume_a_platform() -> None:
+    """Lets a CUDA build parse flags on a machine without a GPU."""
+    from vllm import platforms
+    from vllm.platforms.cpu import CpuPlatform
+
+    if platforms.current_platform.is_unspecified():
+        platforms.current_platform = CpuPlatform()
+
+
 def run(args: Namespace) -> None:
     from vllm.entrypoints.cli.serve import ServeSubcommand
 

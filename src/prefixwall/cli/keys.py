@@ -1,0 +1,68 @@
+"""`prefixwall keys` and `prefixwall rotate`. A running server follows their changes."""
+
+from typing import Annotated
+
+import typer
+
+from prefixwall.cli.options import DEFAULT_CONFIG, ConfigOption
+from prefixwall.errors import PrefixWallError
+from prefixwall.identity.keys import Role
+
+app = typer.Typer(no_args_is_help=True, help="Add, list and revoke API keys.")
+
+Name = Annotated[str, typer.Argument(help="The tenant, or the holder of another role.")]
+RoleOption = Annotated[Role, typer.Option(case_sensitive=False, help="What the key may do.")]
+
+_ID = slice(len("sha256:"), len("sha256:") + 12)
+
+
+@app.command()
+def add(name: Name, role: RoleOption = Role.TENANT, config: ConfigOption = DEFAULT_CONFIG) -> None:
+    """Print a new key. Creates the config, the secret and the tenant where they are missing."""
+    from prefixwall.identity.editing import add_key
+
+    print(add_key(config, name, role))
+    typer.echo(f"Added a key for {role} {name} to {config}. It cannot be shown again.", err=True)
+
+
+@app.command("list")
+def list_keys(
+    name: Annotated[str | None, typer.Argument(help="Only this holder's keys.")] = None,
+    config: ConfigOption = DEFAULT_CONFIG,
+) -> None:
+    """Print a line for each key: role, holder and id."""
+    from prefixwall.identity.config_file import load_config
+
+    holders = [entry for entry in load_config(config).holders() if name in (None, entry[1])]
+    if name and not holders:
+        raise PrefixWallError(f"{config} has no holder {name!r}.")
+    for role, holder_name, holder in holders:
+        for key_id in [key[_ID] for key in holder.keys] or ["(no keys)"]:
+            print(f"{role}\t{holder_name}\t{key_id}")
+
+
+@app.command()
+def revoke(
+    name: Name,
+    key_id: Annotated[
+        str | None, typer.Option("--id", help="One key's id, from `keys list`. Default: all keys.")
+    ] = None,
+    role: RoleOption = Role.TENANT,
+    config: ConfigOption = DEFAULT_CONFIG,
+) -> None:
+    """Revoke a holder's keys."""
+    from prefixwall.identity.editing import revoke_keys
+
+    count = revoke_keys(config, name, role, key_id)
+    typer.echo(f"Revoked {count} of the keys of {role} {name}.", err=True)
+
+
+def rotate(
+    tenant: Annotated[str, typer.Argument(help="The tenant.")],
+    config: ConfigOption = DEFAULT_CONFIG,
+) -> None:
+    """Give a tenant a new namespace, which cuts it off from all that it has cached or stored."""
+    from prefixwall.identity.editing import rotate_namespace
+
+    rotate_namespace(config, tenant)
+    typer.echo(f"Tenant {tenant} has a new namespace. Its keys are unchanged.", err=True)

@@ -1,0 +1,85 @@
+"""Commands for a running server: `publish`, `unpublish` and `purge`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from prefixwall.errors import PrefixWallError
+
+if TYPE_CHECKING:
+    import httpx
+
+File = Annotated[Path, typer.Argument(help="A request body, as JSON.")]
+Urls = Annotated[list[str], typer.Option("--url", help="The server. Repeat it for each replica.")]
+PublisherKey = Annotated[
+    str, typer.Option("--key", envvar="PREFIXWALL_PUBLISHER_KEY", help="A publisher's key.")
+]
+OperatorKey = Annotated[
+    str, typer.Option("--key", envvar="PREFIXWALL_OPERATOR_KEY", help="An operator's key.")
+]
+
+
+def publish(file: File, urls: Urls, key: PublisherKey) -> None:
+    """Make a prompt public until the server restarts. `publish` in the config outlasts that."""
+    _send_publication(file, urls, key, withdraw=False)
+
+
+def unpublish(file: File, urls: Urls, key: PublisherKey) -> None:
+    """Withdraw a published prompt."""
+    _send_publication(file, urls, key, withdraw=True)
+
+
+def purge(urls: Urls, key: OperatorKey) -> None:
+    """Empty the prefix, processor and encoder caches."""
+
+    async def send(client: "httpx.AsyncClient") -> str:
+        response = await client.post("/prefixwall/purge")
+        if response.status_code in (401, 403):
+            raise PrefixWallError("Use a key from `prefixwall keys add NAME --role operator`.")
+        if not response.is_success:
+            raise PrefixWallError(f"Not purged ({response.status_code}): {response.text[:200]!r}")
+        return "purged."
+
+    _on_each(urls, key, send)
+
+
+def _send_publication(file: Path, urls: list[str], key: str, withdraw: bool) -> None:
+    from prefixwall.identity.publications import read_publication
+
+    publication = read_publication(file)
+
+    async def send(client: "httpx.AsyncClient") -> str:
+        tokens = await publication.send(client, withdraw)
+        return f"{'withdrew' if withdraw else 'published'} the whole blocks of {tokens} tokens."
+
+    _on_each(urls, key, send)
+
+
+def _on_each(
+    urls: list[str], key: str, send: Callable[["httpx.AsyncClient"], Awaitable[str]]
+) -> None:
+    """One replica that is down must not keep an incident control from the others."""
+    import httpx
+
+    if not (key := key.strip()).isascii() or not key.isprintable():
+        raise PrefixWallError("The key has characters that no key has. Copy it again.")
+
+    async def at(url: str) -> str:
+        async with httpx.AsyncClient(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"authorization": f"Bearer {key}"},
+            timeout=httpx.Timeout(600, connect=10),
+        ) as client:
+            return await send(client)
+
+    failures = []
+    for url in urls:
+        try:
+            print(f"{url}: {asyncio.run(at(url))}")
+        except (PrefixWallError, httpx.HTTPError, httpx.InvalidURL) as error:
+            failures.append(f"{url}: {str(error) or type(error).__name__}")
+    if failures:
+        raise PrefixWallError("\n".join(failures))

@@ -1,0 +1,75 @@
+"""`prefixwall serve` and `prefixwall check`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from prefixwall.cli.options import DEFAULT_CONFIG
+from prefixwall.errors import PrefixWallError
+from prefixwall.identity import CONFIG_VARIABLE
+
+ConfigsOption = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--config",
+        help="PrefixWall's config file, by default prefixwall.toml. A .yaml file goes to vLLM.",
+    ),
+]
+SaltOnlyOption = Annotated[
+    bool,
+    typer.Option(
+        "--salt-only", help="Isolate by salts alone, on a vLLM release that is not supported yet."
+    ),
+]
+
+
+def serve(
+    context: typer.Context, configs: ConfigsOption = None, salt_only: SaltOnlyOption = False
+) -> None:
+    """Serve a model with tenants' prompts protected: serve MODEL [any `vllm serve` flag]."""
+    from prefixwall.engines.vllm import launch
+
+    config, arguments = _split(configs, context.args)
+    if not arguments:
+        raise PrefixWallError("Name a model: prefixwall serve MODEL [any `vllm serve` flag].")
+    launch.serve(config, arguments, salt_only)
+
+
+def check(
+    context: typer.Context, configs: ConfigsOption = None, salt_only: SaltOnlyOption = False
+) -> None:
+    """List what a config and a command line protect: check [vllm serve] MODEL [flags].
+
+    Exits with 1 if the server would refuse to start, or would run without PrefixWall.
+    """
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from prefixwall.engines.vllm.preflight import Status
+    from prefixwall.engines.vllm.review import review
+
+    config, arguments = _split(configs, context.args)
+    findings = review(config, arguments, salt_only)
+    colours = {Status.PROTECTED: "green", Status.EXPOSED: "yellow", Status.REFUSED: "bold red"}
+    table = Table("Status", "What", "Why", box=None)
+    for status, colour in colours.items():
+        for finding in findings:
+            if finding.status is status:
+                table.add_row(Text(status, colour), Text(finding.subject), Text(finding.text))
+    Console().print(table)
+    if any(finding.status is Status.REFUSED for finding in findings):
+        raise typer.Exit(1)
+
+
+def _split(configs: list[Path] | None, arguments: list[str]) -> tuple[Path, list[str]]:
+    """vLLM has a --config of its own, for YAML files."""
+    ours = Path(os.environ.get(CONFIG_VARIABLE) or DEFAULT_CONFIG)
+    for file in configs or ():
+        if file.suffix.lower() in (".yaml", ".yml"):
+            arguments = [*arguments, "--config", str(file)]
+        else:
+            ours = file
+    return ours, arguments

@@ -1,0 +1,47 @@
+"""`prefixwall serve`: vLLM's own server, with both halves switched on."""
+
+import importlib.util
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from prefixwall.engines.vllm import stock, switches
+from prefixwall.engines.vllm.preflight import require_safe_launch
+from prefixwall.errors import PrefixWallError
+from prefixwall.identity.live import load_deployment
+
+
+def has_vllm() -> bool:
+    return importlib.util.find_spec("vllm") is not None
+
+
+def vllm_version() -> str:
+    if not has_vllm():
+        raise PrefixWallError(
+            "vLLM is not installed in this environment. Install PrefixWall beside your vLLM, or "
+            "install vLLM 0.32 to 0.35 here."
+        )
+    import vllm
+
+    return str(vllm.__version__)
+
+
+def serve(config_path: Path, arguments: Sequence[str], salt_only: bool) -> None:
+    config = load_deployment(config_path).config
+    salt_only = salt_only or switches.salt_only()
+    # Set before vLLM loads its plugins. Every process that it starts inherits them.
+    os.environ[switches.CONFIG_VARIABLE] = str(config_path.absolute())
+    os.environ[switches.SALT_ONLY_VARIABLE] = str(int(salt_only))
+
+    version = vllm_version()
+    # Once before parsing, which loads the plugin into a release that it may not know.
+    require_safe_launch(Namespace(), os.environ, version, config, salt_only)
+    args = stock.parse(arguments)
+    require_safe_launch(args, os.environ, version, config, salt_only)
+    # The last middleware is the outermost.
+    others = [name for name in args.middleware if name != switches.MIDDLEWARE]
+    args.middleware = [*others, switches.MIDDLEWARE]
+    if salt_only:
+        args.enable_prompt_tokens_details = True
+    stock.run(args)

@@ -1,0 +1,18 @@
+"""The `vllm.general_plugins` entry point. It does nothing unless PREFIXWALL_CONFIG is set."""
+
+import os
+import sys
+
+from prefixwall.engines.vllm.switches import CONFIG_VARIABLE, salt_only
+
+
+def register() -> None:
+    if not os.environ.get(CONFIG_VARIABLE):
+        return
+    if "--grpc" in sys.argv:
+        # This server would ignore --middleware, so no later check would run.
+        raise SystemExit("prefixwall: --grpc bypasses the HTTP server, and so every tenant check.")
+    if not salt_only():
+        from prefixwall.engines.vllm.engine_hooks import install
+
+        install()

@@ -1,0 +1,157 @@
+"""What a vLLM command line and environment do to the protection."""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from prefixwall.engines.vllm import switches
+from prefixwall.errors import PrefixWallError
+from prefixwall.identity.config import Config
+
+
+class Status(StrEnum):
+    PROTECTED = "protected"
+    EXPOSED = "not protected"
+    REFUSED = "refused"
+
+
+class Finding(NamedTuple):
+    status: Status
+    subject: str
+    text: str
+
+
+_ISOLATING_CONNECTORS = {
+    **dict.fromkeys(
+        ("Offloading", "SimpleCPUOffload", "MooncakeStore", "UMBPStore"),
+        "keys on block hashes, so it follows the policy",
+    ),
+    "LMCacheMP": "keys on tokens and salt, so it isolates and shares nothing",
+    **dict.fromkeys(
+        ("Nixl", "NixlPull", "NixlPush", "Mooncake", "MoRIIO"), "only transfers and keeps no cache"
+    ),
+}
+_LEAKING_CONNECTORS = {"LMCacheConnectorV1", "HF3FSKVConnector", "ExampleConnector"}
+
+_LOGS_PROMPTS = "writes prompts or outputs to the log."
+_REFUSED_FLAGS = {
+    "grpc": "bypasses the HTTP server, and so every tenant check.",
+    "api_key": "would turn tenants' keys away; PrefixWall checks keys itself.",
+    "enable_log_requests": _LOGS_PROMPTS,
+    "enable_log_outputs": _LOGS_PROMPTS,
+    "log_error_stack": "writes rejected requests to the log.",
+}
+_REFUSED_VARIABLES = {
+    "VLLM_USE_RUST_FRONTEND": "runs no middleware, and so no tenant check.",
+    "VLLM_API_KEY": _REFUSED_FLAGS["api_key"],
+    "VLLM_DEBUG_LOG_API_SERVER_RESPONSE": _LOGS_PROMPTS,
+    "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "lets one tenant's request id collide with another's.",
+    "VLLM_MEDIA_CACHE": "caches downloads by URL for all tenants.",
+}
+
+
+def require_safe_launch(
+    args: Namespace, env: Mapping[str, str], version: str, config: Config, salt_only: bool
+) -> None:
+    findings = inspect_launch(args, env, version, config, salt_only)
+    if refused := [finding for finding in findings if finding.status is Status.REFUSED]:
+        reasons = "".join(f"\n  {subject}: {text}" for _, subject, text in refused)
+        raise PrefixWallError(f"Refusing to start:{reasons}")
+
+
+def inspect_launch(
+    args: Namespace, env: Mapping[str, str], version: str, config: Config, salt_only: bool
+) -> Iterator[Finding]:
+    yield _release(version, salt_only)
+    for name, reason in _REFUSED_FLAGS.items():
+        if getattr(args, name, None):
+            yield Finding(Status.REFUSED, f"--{name.replace('_', '-')}", f"{reason} Remove it.")
+    for name, reason in _REFUSED_VARIABLES.items():
+        if env.get(name, "").strip().lower() not in ("", "0", "false"):
+            yield Finding(Status.REFUSED, name, f"{reason} Unset it.")
+    plugins = env.get("VLLM_PLUGINS", switches.PLUGIN).split(",")
+    if switches.PLUGIN not in plugins and not salt_only:
+        yield Finding(Status.REFUSED, "VLLM_PLUGINS", "leaves the engine half out. Add prefixwall.")
+    if not (getattr(args, "prefix_caching_hash_algo", None) or "sha256").startswith("sha256"):
+        text = "is not collision-resistant, so one prompt could pass for another. Use sha256."
+        yield Finding(Status.REFUSED, "--prefix-caching-hash-algo", text)
+    yield from _connectors(getattr(args, "kv_transfer_config", None), config)
+    if (backend := getattr(args, "kv_offloading_backend", None)) and args.kv_offloading_size:
+        known = {"native": "OffloadingConnector", "lmcache": "LMCacheMPConnector"}
+        yield from _connectors({"kv_connector": known.get(backend, backend)}, config)
+    yield from _speculation(args)
+    yield from _events(getattr(args, "kv_events_config", None))
+    if salt_only and (config.publish or config.cached_tokens == "own" or config.usage_log):
+        text = "publish, cached_tokens and usage_log need the engine half, and have no effect."
+        yield Finding(Status.EXPOSED, "--salt-only", text)
+
+
+def parse_release(version: str) -> tuple[int, int]:
+    match = re.match(r"v?(\d+)\.(\d+)", version)
+    return (int(match[1]), int(match[2])) if match else (0, 0)
+
+
+def _release(version: str, salt_only: bool) -> Finding:
+    release, subject = parse_release(version), f"vLLM {version}"
+    if release < switches.OLDEST_WITH_SOUND_SALTS:
+        return Finding(Status.REFUSED, subject, "has known bugs in cache_salt. Upgrade it.")
+    if salt_only:
+        return Finding(Status.PROTECTED, subject, "is isolated by a salt for each cache scope.")
+    if switches.OLDEST_SUPPORTED <= release <= switches.NEWEST_SUPPORTED:
+        return Finding(Status.PROTECTED, subject, "is a supported release.")
+    supported = "{}.{} to {}.{}".format(*switches.OLDEST_SUPPORTED, *switches.NEWEST_SUPPORTED)
+    return Finding(
+        Status.REFUSED,
+        subject,
+        f"is not supported ({supported} are). Pass --salt-only, or set "
+        f"{switches.SALT_ONLY_VARIABLE}=1, to isolate tenants with no sharing.",
+    )
+
+
+def _setting(settings: Any, name: str) -> Any:
+    """vLLM parses some JSON flags into dataclasses and leaves others as dicts."""
+    return settings.get(name) if isinstance(settings, Mapping) else getattr(settings, name, None)
+
+
+def _connectors(settings: Any, config: Config) -> Iterator[Finding]:
+    if not (name := _setting(settings, "kv_connector")):
+        return
+    subject, extras = f"KV connector {name}", _setting(settings, "kv_connector_extra_config")
+    # With a module path of its own, a known name says nothing about the code.
+    stock = not _setting(settings, "kv_connector_module_path")
+    if stock and name == "MultiConnector":
+        for inner in _setting(extras, "connectors") or ():
+            yield from _connectors(inner, config)
+    elif name in _LEAKING_CONNECTORS:
+        text = "keys on tokens alone, so tenants would hit each other in it. Use another."
+        yield Finding(Status.REFUSED, subject, text)
+    elif stock and (how := _ISOLATING_CONNECTORS.get(name.removesuffix("Connector"))):
+        yield Finding(Status.PROTECTED, subject, f"{how}.")
+    elif name in config.trusted_connectors:
+        yield Finding(Status.EXPOSED, subject, "is unknown, and runs on the operator's word.")
+    else:
+        text = "is unknown. If it keys on block hashes or the salt, list it in trusted_connectors."
+        yield Finding(Status.REFUSED, subject, text)
+
+
+def _speculation(args: Namespace) -> Iterator[Finding]:
+    settings = getattr(args, "speculative_config", None)
+    methods = (getattr(args, "spec_method", None), _setting(settings, "method"))
+    suffix = "suffix" in (*methods, _setting(settings, "model"), getattr(args, "spec_model", None))
+    if suffix and _setting(settings, "suffix_decoding_max_cached_requests") != 0:
+        text = "drafts from other requests' outputs. Set suffix_decoding_max_cached_requests to 0."
+        yield Finding(Status.REFUSED, "Suffix decoding", text)
+
+
+def _events(settings: Any) -> Iterator[Finding]:
+    if not _setting(settings, "enable_kv_cache_events"):
+        return
+    text = "publish every tenant's tokens, with no key"
+    endpoints = [_setting(settings, name) or "" for name in ("endpoint", "replay_endpoint")]
+    if any(re.match(r"tcp://(\*|0\.0\.0\.0|\[?::\]?):", endpoint) for endpoint in endpoints):
+        remedy = "Name an ipc:// path or one private address."
+        yield Finding(Status.REFUSED, "KV events", f"{text}, on all interfaces. {remedy}")
+    else:
+        yield Finding(Status.EXPOSED, "KV events", f"{text}. Keep tenants away from the endpoint.")

@@ -1,0 +1,58 @@
+"""A protected local server that can be given tenants and switched between policies as it runs."""
+
+import time
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from prefixwall.errors import PrefixWallError
+from prefixwall.identity.editing import add_key, add_keys, set_keys
+from prefixwall.identity.keys import Role
+from prefixwall.identity.live import config_version
+
+_APPLY_SECONDS = 120
+
+
+class Rig:
+    """Writes a config into `folder`. Set `url` once a server runs on it."""
+
+    def __init__(self, folder: Path, tenants: int) -> None:
+        self.url = ""
+        self.config = folder / "prefixwall.toml"
+        self.operator_key = add_key(self.config, "operator", Role.OPERATOR)
+        self.tenant_keys = add_keys(self.config, [f"tenant-{n}" for n in range(tenants)])
+
+    def configure(self, **values: object) -> None:
+        set_keys(self.config, **values)
+        self.wait_for_config()
+
+    def wait_for_config(self) -> None:
+        wanted = config_version(self.config.read_text("utf-8"))
+        deadline = time.monotonic() + _APPLY_SECONDS
+        while self._operate("GET", "/prefixwall/status").json()["config_sha256"] != wanted:
+            if time.monotonic() > deadline:
+                raise PrefixWallError("The server did not take up its new config.")
+            time.sleep(0.1)
+
+    def purge(self) -> None:
+        self._operate("POST", "/prefixwall/purge")
+
+    def metric(self, name: str, **labels: str) -> float:
+        return sum_of_metric(self._operate("GET", "/metrics").text, name, **labels)
+
+    def _operate(self, method: str, path: str) -> httpx.Response:
+        headers = {"authorization": f"Bearer {self.operator_key}"}
+        response = httpx.request(
+            method, self.url + path, headers=headers, timeout=120, trust_env=False
+        )
+        return response.raise_for_status()
+
+
+def sum_of_metric(text: str, name: str, **labels: str) -> float:
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    )

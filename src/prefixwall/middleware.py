@@ -1,0 +1,60 @@
+"""The class for vLLM's `--middleware` flag: prefixwall.middleware.PrefixWall."""
+
+import asyncio
+import logging
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from prefixwall.asgi.refusals import RefusedError
+from prefixwall.engines.logs import show_logs
+from prefixwall.engines.vllm.front import Front
+from prefixwall.errors import PrefixWallError
+
+__all__ = ["PrefixWall"]
+
+
+class PrefixWall:
+    """Starts with the application, and lets no request through unless that start succeeded.
+
+    Nothing may fail in `__init__`, or escape from the lifespan: uvicorn would take that for an
+    application without a lifespan, and serve.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._front: Front | None = None
+        self._following: asyncio.Task[None] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._lifespan(scope, receive, send)
+        elif self._front:
+            await self._front.guard(scope, receive, send)
+        else:
+            refusal = RefusedError(503, "not_started", "PrefixWall has not started.")
+            await refusal.send(scope, receive, send)
+
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def start_before_serving(message: Message) -> None:
+            if message["type"] == "lifespan.startup.complete":
+                message = await self._start(scope) or message
+            await send(message)
+
+        try:
+            await self._app(scope, receive, start_before_serving)
+        finally:
+            if self._following:
+                self._following.cancel()
+
+    async def _start(self, scope: Scope) -> Message | None:
+        show_logs()
+        try:
+            front = Front(self._app, scope["app"])
+            await front.start()
+        except Exception as error:
+            if not isinstance(error, PrefixWallError):
+                logging.getLogger("prefixwall").exception("An error ended the start-up checks.")
+            return {"type": "lifespan.startup.failed", "message": f"prefixwall: {error}"}
+        self._front = front
+        self._following = asyncio.create_task(front.follow_config())
+        return None
