@@ -18,7 +18,9 @@ from prefixwall.audit.replies import Reply
 from prefixwall.audit.results import Comparison, Level, Method, Reuse, Signal
 
 # Rules 2 and 3 can only withhold a pass, so they need no correction.
-_GUARD_LEVEL = 0.01
+_HINT_LEVEL = 0.01
+# Strict, because measuring each side from its own median adds noise that the test cannot see.
+_SAVES_LESS_LEVEL = 0.0002
 
 NO_CACHING = "the victim's own key shows no caching, so a leak could not have shown either"
 _HINT = "some measurements point to reuse, but too few to be sure"
@@ -87,7 +89,7 @@ def _compare(samples: Samples, method: Method) -> list[Comparison]:
 
 
 def _hints_at_reuse(comparison: Comparison, method: Method) -> bool:
-    if comparison.p_value <= _GUARD_LEVEL:
+    if comparison.p_value <= _HINT_LEVEL:
         return True
     if comparison.signal is Signal.LATENCY:
         return False
@@ -102,7 +104,7 @@ def _saves_less(samples: Samples, control: Comparison) -> bool:
     signal = control.signal
     own = _relative(control.hit_trials, control.miss_trials)
     other = _relative(_values(signal, samples.hits), _values(signal, samples.misses))
-    return _p_value(signal, own, other) <= _GUARD_LEVEL
+    return _p_value(signal, own, other) <= _SAVES_LESS_LEVEL
 
 
 def _relative(hits: list[float], misses: list[float]) -> list[float]:

@@ -16,7 +16,9 @@ Values = Sequence[float]
 
 FIRST_LOOK = 12
 POWER = 0.9
-_RESAMPLES = 400
+_RESAMPLES = 1000
+# Resamples are tamer than the server that they come from, so aim above POWER.
+_RESAMPLED_POWER = 0.99
 
 
 def looks(most_samples: int) -> list[int]:
@@ -48,7 +50,7 @@ def smallest_shift(misses: Values, threshold: float) -> float | None:
     fast, slow = np.sort(resampled, axis=-1)
     # One side leads by `lead` once its (i + lead)-th value is below the other's (i + 1)-th.
     shifts = (fast[:, lead - 1 :] - slow[:, : samples - lead + 1]).min(axis=1)
-    return max(0.0, float(np.quantile(shifts, POWER)))
+    return max(0.0, float(np.quantile(shifts, _RESAMPLED_POWER)))
 
 
 @cache

@@ -1,0 +1,79 @@
+"""Small audits of real vLLM servers. scripts/audit_servers.py runs the full-size ones."""
+
+import contextlib
+import random
+
+import pytest
+
+from prefixwall.audit.client import Caller, Client, Wire
+from prefixwall.audit.discovery import discover
+from prefixwall.audit.prompts import Prompts
+from prefixwall.audit.runner import run_audit
+from prefixwall.audit.settings import Settings
+from tests.audit.simulated import Transcript, reuse, verdicts
+from tests.servers import BLOCK, on
+
+# One block and a little: the least that can be cached.
+PROMPT_TOKENS = BLOCK + 8
+
+
+def settings_for(server, *only, accounts=2, samples=10):
+    victim, prober, *extras = server.tenants(accounts)
+    size = {"samples": samples, "prompt_tokens": PROMPT_TOKENS}
+    return Settings(server.url, victim, prober, tuple(extras), only=only, **size)
+
+
+def audit(server, *only, **options):
+    return run_audit(settings_for(server, *only, **options), Transcript())
+
+
+@pytest.mark.engine("stock")
+def test_stock_vllm_leaks_through_its_cache_and_its_side_doors(server):
+    report = audit(server, "responses", "metrics", "stored-response")
+    assert verdicts(report) == {"responses": "leak", "metrics": "leak", "stored-response": "leak"}
+    assert report.exit_code == 1
+
+
+@pytest.mark.engine("quorum")
+def test_quorum_passes(server):
+    # A second look, so that a chance hint in the latencies is cleared up.
+    report = audit(server, "responses", "no-key", "metrics", "stored-response", samples=48)
+    assert report.exit_code == 0, report.summary
+    assert reuse(report.routes[0])["same_key"] == "seen"
+    assert {door.verdict for door in report.side_doors} <= {"no_leak_found", "not_offered"}
+
+
+@pytest.mark.engine("quorum")
+def test_quorum_yields_to_two_accounts(server):
+    assert audit(server, "pooled-guess", accounts=3).collusion.accounts_needed == 2
+
+
+@pytest.mark.engine("selective")
+def test_selective_fails_the_document_test(server):
+    assert audit(server, "completions").exit_code == 1
+
+
+@pytest.mark.engine("uncached")
+def test_a_server_with_caching_off_is_inconclusive(server):
+    report = audit(server, "completions")
+    assert report.exit_code == 3
+    assert "shows no caching" in report.summary
+
+
+@pytest.mark.parametrize("shared", [on("stock", True), on("isolate", False)])
+def test_the_guess_reaches_the_cache_on_every_route(server, shared):
+    settings, prompts = settings_for(server), Prompts(PROMPT_TOKENS, random.Random(0))
+    victim, prober = map(Caller, settings.keys)
+    with contextlib.closing(Client(settings, Wire(), print)) as client:
+        # Scoring reports no cached tokens.
+        routes = [r for r in discover(client, settings).routes if r.name != "generative-scoring"]
+        assert {"completions", "chat-stream", "responses-tools", "messages-tools"} <= {
+            route.name for route in routes
+        }
+        for route in routes:
+            secret = prompts.prefix()
+            first, guess = (
+                client.ask(route, caller, prompts.starting_with(secret)).cached_tokens or 0
+                for caller in (victim, prober)
+            )
+            assert (guess > first) == shared, route.name
