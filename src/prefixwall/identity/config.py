@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from prefixwall.identity.keys import Role
+from prefixwall.identity.upstream import Upstream
 from prefixwall.policy.model import PolicyName, Settings
 
 NAME_RULE = "1 to 128 letters, digits and . _ - @ : + |, starting with a letter or digit"
@@ -137,6 +138,7 @@ class Config(Table):
     tenant_routes: frozenset[Annotated[str, AfterValidator(_route)]] = frozenset()
     trusted_connectors: frozenset[str] = frozenset()
 
+    upstream: Upstream = Upstream()
     defaults: TenantRules = TenantRules()
     tenants: dict[Name, Tenant] = Field(default_factory=dict)
     gateways: dict[Name, Gateway] = Field(default_factory=dict)
