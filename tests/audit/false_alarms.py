@@ -52,9 +52,7 @@ NOISES = (heavy_tails, drift, bursts, cycles)
 def simulate(noise, audits, saving=0):
     """The verdicts of one-route audits, in which a repeated prefix is `saving` ms faster."""
     experiment = Experiment("simulated", ROUTES[0], Caller("a"), {TENANT: Caller("b")})
-    method = Plan([experiment]).method(
-        Settings("http://127.0.0.1", "a", "b", alpha=ALPHA, prompt_tokens=32)
-    )
+    method = Plan([experiment]).method(Settings("http://127.0.0.1", "a", "b", alpha=ALPHA), 32)
 
     def one_audit(seed):
         latencies, seen = noise(random.Random(f"noise {seed}")), set()

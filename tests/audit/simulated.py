@@ -149,8 +149,8 @@ class Transcript:
 
 
 def audit(endpoint, *only, progress=None, seed=0, **changes):
-    keys = {"victim_key": VICTIM, "prober_key": PROBER}
-    settings = Settings(url="http://127.0.0.1", only=only, **(keys | changes))
+    usual = {"victim_key": VICTIM, "prober_key": PROBER, "prompt_tokens": 160}
+    settings = Settings(url="http://127.0.0.1", only=only, **(usual | changes))
     wire = Wire(httpx.MockTransport(endpoint), lambda: endpoint.now, endpoint.sleep)
     return run_audit(settings, progress or Transcript(), wire, random.Random(seed))
 

@@ -14,7 +14,7 @@ from tests.audit.loopback import listening
 from tests.audit.simulated import EXTRAS, PROBER, VICTIM, Endpoint, by_key, error, pooled
 
 # The simulated latencies do not reach a real socket, so the counts decide.
-SMALL = ("--only", "chat", "--samples", "12", "--alpha", "0.0003")
+SMALL = ("--only", "chat", "--samples", "12", "--alpha", "0.0003", "--prompt-tokens", "64")
 HOSTILE = "<script>alert(1)</script> [bold]x[/] \x1b[2J {{7*7}}"
 
 
@@ -55,14 +55,14 @@ def test_json_alone_goes_to_stdout(run):
     result = json.loads(out)
     assert (code, result["verdict"], result["url"]) == (1, "leak", url)
     assert result["routes"][0]["levels"][1]["name"] == "other_tenant"
-    assert "The audit takes 100 requests" in err
+    assert "the audit takes 100 requests" in err
 
 
 def test_extra_keys_come_from_the_environment(run, monkeypatch, tmp_path):
     monkeypatch.setenv("PREFIXWALL_EXTRA_KEYS", " ".join(EXTRAS))
     with listening(Endpoint(quorum=4)) as url:
-        flags = ("--only", "pooled-guess", "--alpha", "0.0003", "--report", tmp_path / "a.html")
-        code, out, _ = run(url, *flags)
+        flags = ("--only", "pooled-guess", "--report", tmp_path / "a.html")
+        code, out, _ = run(url, *flags, *SMALL[2:])
     assert code == 1
     assert "A leak takes 3 accounts" in out
     assert "A leak takes 3 accounts" in Page(tmp_path / "a.html").text

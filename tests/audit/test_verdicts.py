@@ -68,6 +68,28 @@ def test_no_caching_is_inconclusive():
     assert any("--prompt-tokens" in line for line in report.advice)
 
 
+def test_only_the_first_search_for_a_cache_is_long_and_a_later_leak_is_still_found():
+    endpoint = Endpoint(lambda key, path, body: "all" if path == "/invocations" else None)
+    report = audit(endpoint, "completions", "chat", "invocations")
+    assert [samples_taken(check) for check in report.routes] == [48, 12, 12]
+    assert leaking(report) == {"invocations"}
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "length"),
+    [
+        ({"ms_per_token": 4}, 40),
+        ({"ms_per_token": 1}, 136),
+        ({"ms_per_token": 0.02}, 1096),
+        ({"ms_per_token": 0.02, "fault": lambda r: len(r.content) > 999 and error(400)}, 264),
+        ({"ms_per_token": 4, "namespace": lambda *_: None}, 136),
+    ],
+)
+def test_the_prompt_length_is_fitted_to_the_server(behaviour, length):
+    report = audit(Endpoint(**behaviour), "chat", prompt_tokens=None, samples=10)
+    assert report.method.prompt_tokens == length
+
+
 @pytest.mark.parametrize("route", ["chat", "messages"])
 def test_end_users_decide_only_on_request(route):
     def by_user(key, path, body):

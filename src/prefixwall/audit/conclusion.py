@@ -26,7 +26,7 @@ _ACCOUNTS = (
 _REMEDIES = {
     **dict.fromkeys(
         ROUTE_NAMES,
-        "Separate the cache by tenant on every route: run vLLM with `prefixwall serve` under the "
+        "Separate the cache by tenant on every route: run vLLM with prefixwall serve under the "
         "quorum or isolate policy, or set a secret cache_salt per tenant in your gateway. Behind "
         "a relay, use an upstream account of your own. Where the engine cannot separate tenants, "
         "give each its own server or switch prompt caching off.",
@@ -45,8 +45,8 @@ _END_USERS = (
     'them (scope = "user" in PrefixWall) and audit with --fail-on end-user.'
 )
 _NO_CACHING = (
-    "If caching is meant to be on, try longer prompts (hosted APIs cache only long ones: "
-    "--prompt-tokens 2048) or more --samples. If it is off, confirm that in the server's settings."
+    "If caching is meant to be on, raise --prompt-tokens (some APIs cache only prompts of several "
+    "thousand) or --samples. If it is off, confirm that in the server's settings."
 )
 _MORE_SAMPLES = "Raise --samples or --prompt-tokens, or audit from closer to the server."
 _FAILURES = "Remove the cause of the failed checks and audit again, or choose checks with --only."
@@ -92,7 +92,7 @@ def collusion(checks: list[Check], settings: Settings) -> Collusion | None:
 
 def describe_collusion(result: Collusion) -> str:
     if result.accounts_needed == 1:
-        return "A leak takes one account."
+        return "A leak takes only one account."
     if result.accounts_needed:
         return f"A leak takes {result.accounts_needed} accounts that work together."
     if named(result.probes, Verdict.INCONCLUSIVE):

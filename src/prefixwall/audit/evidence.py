@@ -60,6 +60,10 @@ def judge(name: str, samples: Samples, control: Level, method: Method) -> Judgem
     return Judgement(level.model_copy(update={"reuse": Reuse.UNCLEAR}), doubt)
 
 
+def any_sign(levels: list[Level], method: Method) -> bool:
+    return any(_hints_at_reuse(c, method) for level in levels for c in level.comparisons)
+
+
 def latency(level: Level) -> Comparison:
     return next(c for c in level.comparisons if c.signal is Signal.LATENCY)
 

@@ -35,7 +35,8 @@ class Experiment:
         hits = rng.sample([True, False] * samples, 2 * samples)
         return self.script(self.victim, self.probers, hits, Prompts(prompt_tokens, rng))
 
-    def run(self, ask: Ask, method: Method, rng: random.Random) -> Check:
+    def run(self, ask: Ask, method: Method, rng: random.Random, patient: bool = True) -> Check:
+        """Unless `patient`, it gives up at a look that shows no sign of any cache."""
         measured = {level: Samples() for level in (SAME_KEY, *self.probers)}
         for samples in statistics.looks(method.max_samples):
             missing = samples - len(measured[SAME_KEY].hits)
@@ -46,7 +47,7 @@ class Experiment:
                     level = measured[step.level]
                     (level.hits if step.hit else level.misses).append(reply)
             check = self._judge(measured, method)
-            if _is_settled(check):
+            if _is_settled(check) or not (patient or evidence.any_sign(check.levels, method)):
                 break
         return check
 

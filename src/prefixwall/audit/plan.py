@@ -42,7 +42,7 @@ class Plan:
     settled: list[Check] = field(default_factory=list)
     keyless_routes: list[str] = field(default_factory=list)
 
-    def method(self, settings: Settings) -> Method:
+    def method(self, settings: Settings, prompt_tokens: int) -> Method:
         per_look = sum(experiment.tests_per_look for experiment in self.experiments)
         tests = per_look * len(statistics.looks(settings.samples))
         threshold = settings.alpha / max(tests, 1)
@@ -52,23 +52,23 @@ class Plan:
             alpha=settings.alpha,
             tests=tests,
             p_threshold=threshold,
-            prompt_tokens=settings.prompt_tokens,
+            prompt_tokens=prompt_tokens,
             max_samples=settings.samples,
         )
 
-    def cost(self, client: Client, settings: Settings, samples: int) -> Cost:
+    def cost(self, client: Client, prompt_tokens: int, samples: int) -> Cost:
         """With what has been sent so far, if every experiment takes this many samples."""
         requests, tokens = client.requests, client.tokens
         unit = min(samples, statistics.FIRST_LOOK)
         units = -(-samples // unit)
         for experiment in self.experiments:
-            for step in experiment.steps(unit, settings.prompt_tokens, random.Random(0)):
+            for step in experiment.steps(unit, prompt_tokens, random.Random(0)):
                 requests += units
                 tokens += units * client.expected_tokens(experiment.route, step.prompt)
         for inspection in self.inspections:
             requests += doors.MOST_REQUESTS
             tokens += doors.MOST_REQUESTS * client.expected_tokens(inspection.route, GREETING)
-            tokens += doors.MOST_PROMPTS * settings.prompt_tokens
+            tokens += doors.MOST_PROMPTS * prompt_tokens
         return Cost(requests, tokens)
 
 

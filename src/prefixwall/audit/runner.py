@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Protocol
 
-from prefixwall.audit import conclusion, statistics
+from prefixwall.audit import conclusion, evidence, sizing, statistics
 from prefixwall.audit.client import Caller, Client, Wire
-from prefixwall.audit.discovery import discover
+from prefixwall.audit.discovery import Offer, discover
 from prefixwall.audit.failures import RequestError, StopError
 from prefixwall.audit.plan import Inspection, Plan, make_plan, most_opening_requests
 from prefixwall.audit.prompts import Prompt, Prompts
@@ -60,19 +60,28 @@ class _Audit:
         try:
             offer = discover(self._client, settings)
             plan = make_plan(self._client, settings, offer)
+            prompt_tokens = settings.prompt_tokens or self._fit_prompts(offer)
         except (RequestError, StopError) as error:
             summary = f"The audit could not start: {error}."
             return self._report(Verdict.INCONCLUSIVE, summary, [], None, [])
-        method = plan.method(settings)
-        self._state_cost(plan)
+        method = plan.method(settings, prompt_tokens)
+        self._state_cost(plan, prompt_tokens)
         checks = plan.settled + self._carry_out(plan, method)
         checks.sort(key=lambda check: CHECK_NAMES.index(check.name))
         verdict, summary = conclusion.verdict(checks, settings)
         return self._report(verdict, summary, checks, method, offer.other_paths)
 
-    def _state_cost(self, plan: Plan) -> None:
+    def _fit_prompts(self, offer: Offer) -> int:
+        self._progress.say(
+            f"Choosing a prompt length with at most {sizing.MOST_REQUESTS} requests "
+            f"and about {sizing.MOST_TOKENS:,} tokens."
+        )
+        route, victim = offer.preferring("completions"), Caller(self._settings.victim_key)
+        return sizing.choose_length(self._client, route, victim, self._rng)
+
+    def _state_cost(self, plan: Plan, prompt_tokens: int) -> None:
         settings, looks = self._settings, statistics.looks(self._settings.samples)
-        least, most = (plan.cost(self._client, settings, n) for n in (looks[0], looks[-1]))
+        least, most = (plan.cost(self._client, prompt_tokens, n) for n in (looks[0], looks[-1]))
         budget = f"{settings.max_requests:,} requests and {settings.max_tokens:,} tokens"
         if least.requests > settings.max_requests or least.tokens > settings.max_tokens:
             raise PrefixWallError(
@@ -80,7 +89,8 @@ class _Audit:
                 "Raise --max-requests or --max-tokens, or choose checks with --only."
             )
         self._progress.say(
-            f"The audit takes {least}; on a noisy server, up to {most}. The budget is {budget}."
+            f"With prompts of {prompt_tokens} tokens the audit takes {least}; "
+            f"on a noisy server, up to {most}. The budget is {budget}."
         )
 
     def _carry_out(self, plan: Plan, method: Method) -> list[Check]:
@@ -99,14 +109,16 @@ class _Audit:
             self._progress.say(f"[{len(checks)}/{total}] {name}: {check.verdict.label}")
 
         for each in plan.experiments:
-            run = partial(each.run, partial(ask, each.name), method, self._rng)
+            # One long search for a cache is enough. After it, the audit can no longer pass.
+            patient = not any(evidence.NO_CACHING in check.detail for check in checks)
+            run = partial(each.run, partial(ask, each.name), method, self._rng, patient)
             record(each.name, each.route.path, run)
         for inspection in plan.inspections:
-            record(inspection.name, inspection.path, partial(self._inspect, inspection))
+            record(inspection.name, inspection.path, partial(self._inspect, inspection, method))
         return checks
 
-    def _inspect(self, door: Inspection) -> Check:
-        prompts = Prompts(self._settings.prompt_tokens, self._rng)
+    def _inspect(self, door: Inspection, method: Method) -> Check:
+        prompts = Prompts(method.prompt_tokens, self._rng)
         verdict, detail = door.run(self._client, self._settings, door.route, prompts)
         return Check(name=door.name, path=door.path, verdict=verdict, detail=detail)
 

@@ -23,10 +23,10 @@ class Settings:
     only: tuple[str, ...] = ()
     fail_on: tuple[str, ...] = ()
     samples: int = 48
-    prompt_tokens: int = 160
+    prompt_tokens: int | None = None
     alpha: float = 0.01
     max_requests: int = 10_000
-    max_tokens: int = 2_000_000
+    max_tokens: int = 5_000_000
     timeout: float = 60
 
     def __post_init__(self) -> None:
@@ -46,7 +46,10 @@ class Settings:
             "The collusion probes need at least one --extra-key.",
         )
         _require(10 <= self.samples <= 5000, "--samples must be from 10 to 5000.")
-        _require(32 <= self.prompt_tokens <= 100_000, "--prompt-tokens must be from 32 to 100000.")
+        _require(
+            self.prompt_tokens is None or 32 <= self.prompt_tokens <= 100_000,
+            "--prompt-tokens must be from 32 to 100000.",
+        )
         _require(0 < self.alpha <= 0.1, "--alpha must be above 0 and at most 0.1.")
         _require(0 < self.timeout <= 3600, "--timeout must be above 0 and at most 3600 seconds.")
         _require(

@@ -42,8 +42,8 @@ def audit(
         int, Option(help="The most hit trials, and miss trials, for one check.")
     ] = Settings.samples,
     prompt_tokens: Annotated[
-        int, Option(help="The length of the random prompts.")
-    ] = Settings.prompt_tokens,
+        int | None, Option(help="The length of the random prompts. Default: fitted to the server.")
+    ] = None,
     alpha: Annotated[
         float, Option(help="The chance of a false alarm, for the whole audit.")
     ] = Settings.alpha,

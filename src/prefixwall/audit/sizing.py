@@ -1,0 +1,50 @@
+"""Chooses the prompt length. A slow server shows its cache on a few tokens; a fast one needs many.
+
+Only the victim's own requests are timed here, and none of them counts as evidence.
+"""
+
+import random
+
+from prefixwall.audit.client import Caller, Client
+from prefixwall.audit.failures import RefusedError
+from prefixwall.audit.prompts import Prompts
+from prefixwall.audit.replies import Reply
+from prefixwall.audit.routes import Route
+
+# A little over the usual cache blocks, and over the 1,024 tokens that hosted APIs start at.
+LENGTHS = (40, 72, 136, 264, 1096)
+_PAIRS = 3
+MOST_REQUESTS = 2 * _PAIRS * len(LENGTHS)
+MOST_TOKENS = 2 * _PAIRS * sum(LENGTHS)
+
+_CLEAR_SAVING_MS = 75
+_TOO_SLOW_MS = 750
+
+
+def choose_length(client: Client, route: Route, victim: Caller, rng: random.Random) -> int:
+    """The shortest length with a clear saving, or else the longest that the server takes well."""
+    affordable, quickest = LENGTHS[0], float("inf")
+    for length in LENGTHS:
+        try:
+            pairs = [
+                _send_twice(client, route, victim, Prompts(length, rng)) for _ in range(_PAIRS)
+            ]
+        except RefusedError as error:
+            if error.status in {400, 413, 422}:
+                break
+            raise
+        fresh = min(first.milliseconds for first, _ in pairs)
+        repeated = max(second.milliseconds for _, second in pairs)
+        counts_agree = all(second.cached_tokens != 0 for _, second in pairs)
+        if fresh - repeated >= _CLEAR_SAVING_MS and counts_agree:
+            return length
+        quickest = min(quickest, fresh)
+        if fresh - quickest > _TOO_SLOW_MS:
+            break
+        affordable = length
+    return affordable
+
+
+def _send_twice(client: Client, route: Route, victim: Caller, prompts: Prompts) -> list[Reply]:
+    prefix = prompts.prefix()
+    return [client.ask(route, victim, prompts.starting_with(prefix)) for _ in range(2)]
