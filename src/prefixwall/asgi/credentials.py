@@ -1,5 +1,7 @@
 """From a request's headers to a principal."""
 
+import re
+
 from starlette.datastructures import Headers
 
 from prefixwall.asgi.refusals import RefusedError
@@ -8,6 +10,10 @@ from prefixwall.identity.directory import Directory, Principal
 from prefixwall.identity.keys import Role
 
 KEY_HEADERS = frozenset({"authorization", "x-api-key"})
+# `prefixwall gateway` applies rules of its own, and sends the outcome: "SHARING OWNER SALT".
+SCOPE_HEADER = "x-prefixwall-scope"
+
+_SCOPE = re.compile(r"(full|read|none) ([\w-]{43}) ([\w-]{43})")
 
 
 def authenticate(directory: Directory, headers: Headers) -> Principal:
@@ -38,4 +44,9 @@ def acting_tenant(directory: Directory, principal: Principal, headers: Headers) 
         raise RefusedError(
             400, "invalid_tenant", f"A gateway key needs one {header} header, of {NAME_RULE}."
         )
-    return directory.behind_gateway(principal, names[0])
+    tenant = directory.behind_gateway(principal, names[0])
+    if SCOPE_HEADER not in headers:
+        return tenant
+    if not (scope := _SCOPE.fullmatch(",".join(headers.getlist(SCOPE_HEADER)))):
+        raise RefusedError(400, "invalid_scope", f"The {SCOPE_HEADER} header is not valid.")
+    return directory.narrowed(tenant, *scope.groups())

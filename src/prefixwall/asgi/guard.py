@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from prefixwall.asgi import bodies, steering
-from prefixwall.asgi.credentials import KEY_HEADERS, acting_tenant, authenticate
+from prefixwall.asgi.credentials import KEY_HEADERS, SCOPE_HEADER, acting_tenant, authenticate
 from prefixwall.asgi.refusals import RefusedError
 from prefixwall.asgi.routes import UPLOADS, Kind, kind_of, route_of, route_path
 from prefixwall.asgi.salting import salt_body
@@ -114,6 +114,9 @@ class Guard:
     ) -> Caller:
         user = bodies.end_user(body) if principal.rules.scope == "user" else None
         salt = bodies.client_salt(body) if directory.honours_salt(principal) else None
+        if salt and headers.get(SCOPE_HEADER, "").endswith(f" {salt}"):
+            # Our gateway's salt, for an engine without us. `principal` is already narrowed by it.
+            salt = None
         requester = directory.requester(principal, user, salt)
         if ACTION_HEADER in headers and principal.role is not Role.PUBLISHER:
             raise RefusedError(403, "route_forbidden", "Publishing needs a publisher key.")

@@ -1,7 +1,7 @@
 """From a key to a principal, and from a principal to a cache scope."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from prefixwall.identity.config import Config, Tenant, TenantRules
 from prefixwall.identity.keys import Role, digest
@@ -47,6 +47,16 @@ class Directory:
         identity = self.secret.derive("unlisted tenant", gateway.name, name)
         voter = self._voter("unlisted tenant", gateway.name, name)
         return Principal(Role.TENANT, name, identity, identity, voter, self.config.defaults)
+
+    def narrowed(self, tenant: Principal, sharing: str, owner: str, scope: str) -> Principal:
+        """A part of `tenant` with the same one vote, and the stricter of two sharing levels."""
+        sharing = min(sharing, tenant.rules.sharing, key=("none", "read", "full").index)
+        return replace(
+            tenant,
+            identity=self.secret.derive("narrowed owner", tenant.identity, owner),
+            cache=self.secret.derive("narrowed", tenant.cache, scope, str(sharing == "none")),
+            rules=tenant.rules.model_copy(update={"sharing": sharing}),
+        )
 
     def requester(
         self, principal: Principal, user: str | None = None, client_salt: str | None = None

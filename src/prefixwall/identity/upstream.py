@@ -32,3 +32,4 @@ class Upstream(UpstreamAccount):
     relay: bool | None = None
     accept_shared_cache: tuple[str, ...] = ()
     timeout_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 600
+    tenant_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9-]+$")] | None = None
