@@ -1,0 +1,127 @@
+"""The gateway as an ASGI application: who is asking, the rewrite, and the exchange."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from urllib.parse import parse_qsl, urlencode
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from prefixwall.asgi.bodies import read_body
+from prefixwall.asgi.credentials import acting_tenant, authenticate
+from prefixwall.asgi.refusals import RefusedError
+from prefixwall.asgi.routes import route_of
+from prefixwall.gateway.address import Address
+from prefixwall.gateway.calls import Incoming, Isolation
+from prefixwall.gateway.choice import choose_isolation
+from prefixwall.gateway.kinds import UpstreamKind
+from prefixwall.gateway.relay import Relay
+from prefixwall.identity.directory import Directory, Principal
+from prefixwall.identity.keys import Role
+from prefixwall.identity.live import Deployment, LiveConfig
+from prefixwall.identity.publications import ACTION_HEADER
+
+# No dot segment and nothing to escape, so the upstream reads the path that was checked.
+_PLAIN_PATH = re.compile(r"(?:/[\w-][\w.:@-]*)+", re.ASCII)
+# nginx's status for a client that went away.
+_CLIENT_LEFT = 499
+
+logger = logging.getLogger("prefixwall")
+
+
+class Gateway:
+    def __init__(
+        self, live: LiveConfig, kind: UpstreamKind, address: Address, isolation: Isolation
+    ) -> None:
+        self._live, self._kind, self._address = live, kind, address
+        self._isolation = isolation
+        self._upstream = live.current.config.upstream
+        self._relay: Relay
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._lifespan(receive, send)
+        elif route_of(scope) in ("GET /health", "HEAD /health"):
+            await Response()(scope, receive, send)
+        else:
+            await self._serve(scope, receive, send)
+
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
+        await receive()
+        self._relay = Relay(self._address)
+        # Keys and scopes follow `live` at once. A revocation never waits for `_apply`.
+        following = asyncio.create_task(self._live.follow(self._apply))
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        following.cancel()
+        await self._relay.close()
+        await send({"type": "lifespan.shutdown.complete"})
+
+    async def _apply(self, old: Deployment, new: Deployment) -> None:
+        proved = self._isolation if new.config.upstream == self._upstream else None
+        self._isolation = await choose_isolation(self._kind, self._address, new, proved)
+        self._upstream = new.config.upstream
+        logger.info("New config in force; %s", self._isolation.summary)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, who, what = time.monotonic(), "-", "-"
+        directory, isolation = self._live.current.directory, self._isolation
+        headers, route = Headers(scope=scope), route_of(scope)
+        try:
+            tenant = _tenant(directory, headers)
+            who = tenant.name
+            if not _PLAIN_PATH.fullmatch(scope["path"]):
+                raise RefusedError(404, "not_found", "No route has that path.")
+            isolation.check_route(tenant, route)
+            # The rest of a path is an id, which may be all that guards a stored response.
+            what = "/".join(route.split("/")[:3]) if "_" in route else route
+            raw = await read_body(headers, receive, directory.config.max_body)
+            outgoing = isolation.rewrite(Incoming(directory, tenant, route, headers, raw))
+            del raw
+            target = scope["path"] + _query(directory, scope["query_string"])
+            patience = self._upstream.timeout_seconds
+            exchange = self._relay.exchange(scope["method"], target, outgoing, patience, send)
+            status = await _unless_client_leaves(asyncio.create_task(exchange), receive)
+            outcome = str(status)
+        except RefusedError as refusal:
+            outcome = f"{refusal.status} {refusal.code}"
+            await refusal.send(scope, receive, send)
+        except ClientDisconnect:
+            outcome = str(_CLIENT_LEFT)
+        logger.info("%s %s %s %.0f ms", who, what, outcome, 1000 * (time.monotonic() - started))
+
+
+def _tenant(directory: Directory, headers: Headers) -> Principal:
+    principal = authenticate(directory, headers)
+    if principal.role not in (Role.TENANT, Role.GATEWAY) or ACTION_HEADER in headers:
+        message = "The gateway serves tenants only. Publish and operate at the upstream itself."
+        raise RefusedError(403, "route_forbidden", message)
+    return acting_tenant(directory, principal, headers)
+
+
+def _query(directory: Directory, query: bytes) -> str:
+    """Some clients repeat their key in the query."""
+    if not query:
+        return ""
+    pairs = parse_qsl(query.decode(errors="replace"), keep_blank_values=True)
+    kept = [(name, value) for name, value in pairs if not directory.authenticate(value)]
+    return f"?{urlencode(kept)}" if kept else ""
+
+
+async def _unless_client_leaves(exchange: asyncio.Task[int], receive: Receive) -> int:
+    """Cancelling the exchange closes its connection, which ends the upstream's work."""
+    # With the body read, the only message left is the disconnect.
+    leaving = asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait((exchange, leaving), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        exchange.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        return await exchange
+    raise ClientDisconnect

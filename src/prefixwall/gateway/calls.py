@@ -1,0 +1,88 @@
+"""A request as it arrives, as it leaves, and the step between the two."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from starlette.datastructures import Headers
+
+from prefixwall.asgi import bodies
+from prefixwall.asgi.bodies import Body
+from prefixwall.asgi.refusals import RefusedError
+from prefixwall.identity.directory import Directory, Principal
+from prefixwall.policy.model import Requester
+
+# No other header is passed on, so none can carry a tenant's key or choose an account.
+_PASSED_HEADERS = frozenset(
+    {
+        "accept",
+        "anthropic-beta",
+        "anthropic-version",
+        "openai-beta",
+        "traceparent",
+        "tracestate",
+        "user-agent",
+        "x-client-request-id",
+        "x-request-id",
+    }
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Incoming:
+    directory: Directory
+    tenant: Principal
+    route: str
+    headers: Headers
+    raw: bytes
+
+    def parse(self) -> Body:
+        """Empty for a request that needs no body, whatever it sent."""
+        if self.route.startswith("POST ") and (self.raw or not self.route.endswith("/cancel")):
+            return bodies.parse_body(self.headers, self.raw)
+        return {}
+
+    def requester(self, body: Body) -> Requester:
+        user = bodies.end_user(body) if self.tenant.rules.scope == "user" else None
+        salt = bodies.client_salt(body) if self.directory.honours_salt(self.tenant) else None
+        return self.directory.requester(self.tenant, user, salt)
+
+    def pass_headers(self, *also: str) -> dict[str, str]:
+        names = _PASSED_HEADERS.union(also).intersection(self.headers.keys())
+        values = {name: ", ".join(self.headers.getlist(name)) for name in names}
+        return {name: value for name, value in values.items() if value.isascii()}
+
+
+@dataclass(repr=False)
+class Outgoing:
+    headers: dict[str, str]
+    content: bytes = b""
+    # Must not reach the client, though the upstream may quote them.
+    secrets: list[str] = field(default_factory=list)
+    # Set on an account that others use too. Rewrites a reply, or one event, in place.
+    hide_cache_use: Callable[[Body], None] | None = None
+
+    def set_json(self, body: Body) -> None:
+        """Sends what was parsed and never what was received, so no parser can read it otherwise."""
+        try:
+            self.content = bodies.encode_body(body)
+        except RecursionError:
+            raise RefusedError(400, "invalid_json", "The body is nested too deeply.") from None
+        self.headers["content-type"] = "application/json"
+
+
+class Isolation(Protocol):
+    """What one kind of upstream needs done to each request."""
+
+    @property
+    def summary(self) -> str:
+        """For the log: what is promised."""
+
+    def check_route(self, tenant: Principal, route: str) -> None:
+        """Refuses a closed route, before its body is read."""
+
+    def rewrite(self, request: Incoming) -> Outgoing: ...
+
+
+def route_closed(reason: str) -> RefusedError:
+    return RefusedError(403, "route_unprotected", f"The gateway closes this route: {reason}.")

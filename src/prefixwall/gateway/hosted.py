@@ -1,0 +1,121 @@
+"""Hosted APIs: an account of the tenant's own where there is one, else only published caching."""
+
+import re
+from fnmatch import fnmatchcase
+
+from prefixwall.asgi.bodies import Body
+from prefixwall.asgi.refusals import RefusedError
+from prefixwall.errors import PrefixWallError
+from prefixwall.gateway.accounts import Account, Accounts
+from prefixwall.gateway.address import Address
+from prefixwall.gateway.calls import Incoming, Outgoing, route_closed
+from prefixwall.gateway.prefixes import Published
+from prefixwall.gateway.providers import Provider
+from prefixwall.gateway.references import refuse_references
+from prefixwall.gateway.self_hosted import salt_for
+from prefixwall.identity.directory import Principal
+from prefixwall.identity.live import Deployment
+from prefixwall.policy.model import Sharing
+
+# All of the API but the administration of the organization.
+_OWN_ROUTE = re.compile(r"[A-Z]+ /v1/(?!organization|compliance).+", re.IGNORECASE)
+_ONE_MODEL = re.compile(r"GET /v1/models/[^/]+")
+_NOTHING_PUBLISHED = Published(())
+
+
+class Hosted:
+    def __init__(self, provider: Provider, address: Address, deployment: Deployment) -> None:
+        upstream = deployment.config.upstream
+        self._provider = provider
+        self._accounts = Accounts(provider, deployment)
+        self._published = Published(each.body for each in deployment.publications)
+        self._accepted = upstream.accept_shared_cache
+        is_provider = f".{address.host}".endswith(f".{provider.domain}")
+        self._is_relay = not is_provider if upstream.relay is None else upstream.relay
+        if self._is_relay and not self._accepted:
+            raise PrefixWallError(
+                f"{address.host} counts as a relay, which may pool its customers' caches. If it "
+                f"only forwards to {provider.domain} with your keys, set `relay = false` under "
+                f"[upstream] in {deployment.path}. To accept the risk, list the models in "
+                "accept_shared_cache."
+            )
+
+    @property
+    def summary(self) -> str:
+        if self._is_relay:
+            promise = "the upstream is a relay, and no cache boundary is promised."
+        else:
+            rest = "cache only published prefixes" if self._accounts.shared else "are refused"
+            own = f"{len(self._accounts.own)} with their own {self._provider.boundary}"
+            promise = f"tenants: {own}; the others {rest}."
+        accepted = f" A shared cache is accepted for: {', '.join(self._accepted)}."
+        return promise + accepted if self._accepted else promise
+
+    def check_route(self, tenant: Principal, route: str) -> None:
+        if self._is_open_to_all(route):
+            return
+        if not self._is_alone(tenant, self._account(tenant)):
+            raise route_closed("others use the same upstream account")
+        if not _OWN_ROUTE.fullmatch(route):
+            raise route_closed("it is not a tenant's to use")
+
+    def rewrite(self, request: Incoming) -> Outgoing:
+        account = self._account(request.tenant)
+        outgoing = Outgoing(request.pass_headers() | account.headers, secrets=[account.key])
+        alone = self._is_alone(request.tenant, account)
+        runs_model = request.route in self._provider.model_routes
+        if alone and not runs_model:
+            outgoing.headers |= request.pass_headers(
+                "content-type", "content-encoding", "idempotency-key"
+            )
+            outgoing.content = request.raw
+            return outgoing
+        body = request.parse()
+        salted = request.directory.honours_salt(request.tenant) and body.get("cache_salt")
+        requester = request.requester(body)
+        body.pop("cache_salt", None)
+        if salted or not alone:
+            refuse_references(body)
+            outgoing.hide_cache_use = self._provider.hide_cache_use
+            if runs_model:
+                scope = salt_for(request.directory.secret, requester)
+                outgoing.secrets.append(scope)
+                shares = requester.sharing is not Sharing.NONE
+                self._confine(request.route, body, scope, shares)
+        if request.route.startswith("POST "):
+            outgoing.set_json(body)
+        return outgoing
+
+    def _confine(self, route: str, body: Body, scope: str, shares: bool) -> None:
+        published = self._published if shares else _NOTHING_PUBLISHED
+        if self._provider.confine_cache(route, body, scope, published) and not self._is_relay:
+            return
+        # A relay may fall back on any model of a list.
+        others = body.get("models")
+        models = [body.get("model"), *(others if isinstance(others, list) else ())]
+        if not all(map(self._is_accepted, models)):
+            raise RefusedError(
+                403,
+                "no_cache_boundary",
+                "The upstream promises no cache boundary for this model on an account that others "
+                "use too. Use another model, or ask the operator for an account of your own or to "
+                "list the model in accept_shared_cache.",
+                "model",
+            )
+
+    def _is_accepted(self, model: object) -> bool:
+        name = model if isinstance(model, str) else ""
+        return any(fnmatchcase(name, pattern) for pattern in self._accepted)
+
+    def _is_open_to_all(self, route: str) -> bool:
+        listed = route in self._provider.model_routes or route in self._provider.cacheless_routes
+        return listed or _ONE_MODEL.fullmatch(route) is not None
+
+    def _is_alone(self, tenant: Principal, account: Account) -> bool:
+        """An account keeps tenants apart, but not one tenant's users or requests."""
+        return account.is_own and tenant.rules.scope == "tenant" and not self._is_relay
+
+    def _account(self, tenant: Principal) -> Account:
+        if (account := self._accounts.of(tenant)) is None:
+            raise RefusedError(403, "no_upstream_account", "This tenant has no upstream account.")
+        return account

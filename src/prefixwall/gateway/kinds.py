@@ -1,0 +1,10 @@
+"""The kinds of upstream."""
+
+from enum import StrEnum
+
+
+class UpstreamKind(StrEnum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    OPENAI = "openai"
+    ANTHROPIC = "anthropic"

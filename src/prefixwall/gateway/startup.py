@@ -1,0 +1,178 @@
+"""Finds out what a self-hosted upstream is, and proves that it keeps two scopes apart."""
+
+import string
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+
+from prefixwall.engines.proof import NoCachingError, Probe, prove_isolation
+from prefixwall.engines.salt_probe import salt_probe
+from prefixwall.engines.vllm.preflight import parse_release
+from prefixwall.engines.vllm.switches import OLDEST_WITH_SOUND_SALTS
+from prefixwall.errors import PrefixWallError
+from prefixwall.gateway import self_hosted
+from prefixwall.gateway.address import Address
+from prefixwall.gateway.kinds import UpstreamKind
+from prefixwall.gateway.self_hosted import OwnServer, Sglang, Vllm
+from prefixwall.identity.config import DEFAULT_TENANT_HEADER
+from prefixwall.identity.directory import Directory
+from prefixwall.policy.model import Requester
+
+_PROOF_TENANT = "prefixwall-gateway-proof"
+_SGLANG_WITH_KNOWN_ROUTES = (1, 0)
+# Two of vLLM's usual blocks at the least. Longer prompts are left to the route that always reports.
+_FIRST_TRY_TOKENS = 514
+_TEMPLATE_TOKENS = 256
+_USE_GATEWAY_KEY = (
+    "On that server, run `prefixwall keys add NAME --role gateway`, and name the key with key_env "
+    "or key_file under [upstream]."
+)
+
+
+async def examine(
+    kind: UpstreamKind, address: Address, key: str | None, directory: Directory
+) -> Vllm:
+    async with httpx.AsyncClient(
+        base_url=address.root,
+        headers=self_hosted.bearer(key),
+        timeout=httpx.Timeout(directory.config.upstream.timeout_seconds, connect=10),
+        trust_env=address.uses_tls,
+    ) as client:
+        try:
+            if (await client.get("/v1/models")).status_code in (401, 403):
+                raise PrefixWallError(
+                    f"{address.root} refuses the gateway's key. Name a valid one with key_env or "
+                    "key_file under [upstream] in the config."
+                )
+            if kind is UpstreamKind.SGLANG:
+                return await _examine_sglang(client, key, directory)
+            return await _examine_vllm(client, key, directory)
+        except httpx.HTTPError as error:
+            raise PrefixWallError(
+                f"No answer from {address.root} ({type(error).__name__}). Start the upstream "
+                "first, and check --upstream."
+            ) from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise PrefixWallError(
+                f"{address.root} does not answer as {kind} does. Check --upstream and --kind."
+            ) from None
+
+
+async def _examine_vllm(client: httpx.AsyncClient, key: str | None, directory: Directory) -> Vllm:
+    release = parse_release(str(_field(await client.get("/version"), "version")))
+    if release < OLDEST_WITH_SOUND_SALTS:
+        found = "is vLLM {}.{}".format(*release) if any(release) else "names no release at /version"
+        sound = "{}.{}".format(*OLDEST_WITH_SOUND_SALTS)
+        raise PrefixWallError(
+            f"The upstream {found}, and vLLM before {sound} has known bugs in cache_salt. "
+            "Upgrade it, or check --kind."
+        )
+    status = await client.get("/prefixwall/status")
+    if status.is_success or _field(status, "error", "code") == "route_forbidden":
+        return await _examine_own_server(client, key, directory)
+    probe, limit = await salt_probe(client, directory.stamper)
+    try:
+        await prove_isolation(probe, min(limit, _FIRST_TRY_TOKENS))
+    except NoCachingError:
+        # Without --enable-prompt-tokens-details, this is the one route that reports hits.
+        by_text = await _text_probe(client, directory, "/v1/responses", _response)
+        await prove_isolation(by_text, max(limit - _TEMPLATE_TOKENS, limit // 2))
+    return Vllm(key)
+
+
+async def _examine_own_server(
+    client: httpx.AsyncClient, key: str | None, directory: Directory
+) -> OwnServer:
+    header = directory.config.upstream.tenant_header or DEFAULT_TENANT_HEADER
+    server = OwnServer(key, header.lower())
+
+    async def wants_a_tenant(headers: dict[str, str]) -> bool:
+        response = await client.post("/tokenize", json={"prompt": "x"}, headers=headers)
+        return bool(_field(response, "error", "code") == "invalid_tenant")
+
+    if not await wants_a_tenant({}):
+        raise PrefixWallError(
+            f"The upstream is `prefixwall serve`, and the key is no gateway key. {_USE_GATEWAY_KEY}"
+        )
+    if await wants_a_tenant({header: _PROOF_TENANT}):
+        raise PrefixWallError(
+            f"The upstream does not read the tenant from {header}. Set tenant_header under "
+            "[upstream] to the `header` of this gateway in the upstream's config."
+        )
+    _, limit = await salt_probe(client, directory.stamper)
+
+    async def probe(requester: Requester, tokens: list[int]) -> int:
+        # One tenant and no salt, so that only the scope header keeps the two apart.
+        response = await client.post(
+            "/v1/completions",
+            json={"prompt": tokens, "max_tokens": 1, "user": "proof"},
+            headers=server.identify(directory.secret, _PROOF_TENANT, b"", requester),
+        )
+        return _prompt_and_cached_tokens(response)[1]
+
+    await prove_isolation(probe, limit)
+    return server
+
+
+async def _examine_sglang(
+    client: httpx.AsyncClient, key: str | None, directory: Directory
+) -> Sglang:
+    probe, limit = await salt_probe(client, directory.stamper)
+    await prove_isolation(probe, limit)
+    release = parse_release(str(_field(await client.get("/server_info"), "version")))
+    if release >= _SGLANG_WITH_KNOWN_ROUTES:
+        return Sglang(key, self_hosted.SGLANG_ROUTES)
+    # Of another release nothing is known, so it gets only the routes that are proved here.
+    by_text = await _text_probe(client, directory, "/v1/chat/completions", _chat)
+    await prove_isolation(by_text, max(limit - _TEMPLATE_TOKENS, limit // 2))
+    return Sglang(key, self_hosted.OLD_SGLANG_ROUTES)
+
+
+def _response(text: str) -> dict[str, Any]:
+    return {"input": text, "max_output_tokens": 1, "store": False}
+
+
+def _chat(text: str) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+
+
+async def _text_probe(
+    client: httpx.AsyncClient,
+    directory: Directory,
+    path: str,
+    body: Callable[[str], dict[str, Any]],
+) -> Probe:
+    model = (await client.get("/v1/models")).json()["data"][0]["id"]
+
+    async def probe(requester: Requester, tokens: list[int]) -> int:
+        text = " ".join(string.ascii_lowercase[token % 26] for token in tokens)
+        fields = {"model": model, "cache_salt": directory.stamper.sign(requester)}
+        prompt, cached = _prompt_and_cached_tokens(
+            await client.post(path, json=body(text) | fields)
+        )
+        # Counted from the end, as a chat template adds tokens in front.
+        return len(tokens) - (prompt - cached)
+
+    return probe
+
+
+def _prompt_and_cached_tokens(response: httpx.Response) -> tuple[int, int]:
+    if not response.is_success:
+        raise PrefixWallError(
+            f"The start-up proof needs {response.url.path}, which answered {response.status_code}."
+        )
+    usage = response.json()["usage"]
+    name = "prompt_tokens" if "prompt_tokens" in usage else "input_tokens"
+    return usage[name], (usage.get(f"{name}_details") or {}).get("cached_tokens") or 0
+
+
+def _field(response: httpx.Response, *path: str) -> Any:
+    """None unless the answer is JSON with that field."""
+    try:
+        value = response.json()
+        for name in path:
+            value = value[name]
+    except (ValueError, LookupError, TypeError):
+        return None
+    return value
