@@ -6,12 +6,14 @@ import typer
 
 from prefixwall.cli import keys, remote, serve
 from prefixwall.cli.audit import audit
+from prefixwall.cli.gateway import gateway
 from prefixwall.cli.options import PASS_THROUGH
 from prefixwall.errors import PrefixWallError
 
 # Tracebacks with locals would print keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(audit)
+app.command()(gateway)
 
 
 @app.callback()
