@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-from prefixwall.policy.model import ID_BYTES, ContentKeys, Namespace, Placement
+from prefixwall.policy.model import ID_BYTES, ContentKeys, Placement
 
 
 class Hits(NamedTuple):
@@ -11,6 +11,14 @@ class Hits(NamedTuple):
 
     blocks: int
     between_tenants: int
+
+
+def stored_names(keys: ContentKeys, placement: Placement) -> list[bytes]:
+    return [
+        namespace + key[:ID_BYTES]
+        for start, stop, namespace in placement.spans(len(keys))
+        for key in keys[start:stop]
+    ]
 
 
 class CacheModel:
@@ -27,12 +35,10 @@ class CacheModel:
         self, tenant: bytes, keys: ContentKeys, placement: Placement, reusable: int | None = None
     ) -> Hits:
         """`reusable` caps the hit: an engine always computes a prompt's last token."""
+        return self.serve_stored(tenant, stored_names(keys, placement), reusable)
+
+    def serve_stored(self, tenant: bytes, stored: list[bytes], reusable: int | None) -> Hits:
         cache = self._computed_by
-        stored = [
-            name
-            for start, stop, namespace in placement.spans(len(keys))
-            for name in _names(namespace, keys[start:stop])
-        ]
         hits = foreign = 0
         for name in stored[:reusable]:
             if (computed_by := cache.get(name)) is None:
@@ -46,7 +52,3 @@ class CacheModel:
             for _ in range(len(cache) - self._capacity):
                 cache.popitem(last=False)
         return Hits(hits, foreign)
-
-
-def _names(namespace: Namespace, keys: ContentKeys) -> list[bytes]:
-    return [namespace + key[:ID_BYTES] for key in keys]

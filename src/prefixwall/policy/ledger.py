@@ -12,7 +12,7 @@ from prefixwall.policy.model import ContentKeys, Counts, Requester, Settings, Vo
 from prefixwall.policy.runs import Runs, Trail, length
 
 # Upper bounds on CPython's sizes, held by tests/policy/test_ledger.py.
-ACCOUNT_BYTES = 512
+ACCOUNT_BYTES = 768
 ENTRY_BYTES = 2048
 VOTE_BYTES = 16
 BLOCK_BYTES = 17
@@ -58,18 +58,18 @@ class Ledger:
         """How many leading blocks this namespace has already been charged for."""
         return length(self._sent.path(keys, requester.namespace))
 
-    def buy(self, requester: Requester, keys: ContentKeys, start: int, stop: int) -> Trail | None:
-        """Charge for the blocks in [start, stop) and return their trail, or None if full."""
-        cost = self._entry_bytes + (stop - start) * BLOCK_BYTES
-        if cost > self.balances[requester.voter]:
+    def charge(self, voter: Voter, blocks: int) -> bool:
+        """Pay for one request's entries, of up to this many blocks. False if the share is full."""
+        cost = self._entry_bytes + blocks * BLOCK_BYTES
+        if cost > self.balances[voter]:
             self.counts.refused_entries += 1
-            return None
-        self.balances[requester.voter] -= cost
+            return False
+        self.balances[voter] -= cost
         self.charged_bytes += cost
-        self.tracked_blocks += stop - start
-        return Trail(keys, start, stop)
+        return True
 
     def mark_paid(self, requester: Requester, trail: Trail, start: int, stop: int) -> None:
+        self.tracked_blocks += stop - start
         self._sent.add(trail, start, stop, None, requester.namespace)
 
 

@@ -8,7 +8,8 @@
 
 Whether a vote is accepted, and what it costs, depends only on the tenant's own requests and on
 what is already shared. Each end user of a tenant pays for a block anew, though the tenant's vote
-counts once: a free vote would tell one user what another has sent.
+counts once: a free vote would tell one user what another has sent. So would a free refusal, so
+a tenant with several users is charged ledger space for the whole request either way.
 """
 
 from typing import NamedTuple
@@ -39,6 +40,7 @@ class Quorum:
         self._tallies: Runs[Tally] = ledger.runs()
         self._spent_after: Runs[int] = ledger.runs()
         self._spent_at_root: dict[Voter, int] = ledger.table({})
+        self._only_user: dict[Voter, Namespace | None] = ledger.table({})
 
     def place(self, requester: Requester, keys: ContentKeys) -> Placement:
         tallies = self._tallies.path(keys)
@@ -66,17 +68,26 @@ class Quorum:
         """Vote for the blocks from `boundary` on. True if that shares any."""
         paid = self._ledger.paid_for(requester, keys)
         start = max(paid, boundary)
-        if start == len(keys):
-            return False
         spent = self._spent_after.path(keys, requester.voter)
         stop = self._first_refused(requester.voter, spent, start, len(keys))
         if stop < len(keys):
             self._ledger.counts.refused_votes += 1
-        if stop == start or not (trail := self._ledger.buy(requester, keys, paid, stop)):
+        if self._has_several_users(requester) and stop > boundary:
+            # Past the boundary a refusal can be due to a colleague's secret. It must save nothing.
+            accepted = self._ledger.charge(requester.voter, len(keys)) and stop > start
+        else:
+            accepted = stop > start and self._ledger.charge(requester.voter, stop - paid)
+        if not accepted:
             return False
+        trail = Trail(keys, paid, stop)
         self._ledger.mark_paid(requester, trail, paid, stop)
         self._spend(requester.voter, spent, trail, start, stop)
         return self._count(requester, tallies, trail, start, stop)
+
+    def _has_several_users(self, requester: Requester) -> bool:
+        if self._only_user.setdefault(requester.voter, requester.namespace) != requester.namespace:
+            self._only_user[requester.voter] = None
+        return self._only_user[requester.voter] is None
 
     def _first_refused(self, voter: Voter, spent: Path[int], start: int, stop: int) -> int:
         if start == 0 and self._spent_at_root.get(voter, 0) >= self._budget:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from prefixwall.policy.ledger import Ledger
 from prefixwall.policy.model import ContentKeys, Grant, Namespace, Placement, Requester, Sharing
-from prefixwall.policy.runs import Path, Runs, length
+from prefixwall.policy.runs import Path, Runs, Trail, length
 
 
 class Claim(NamedTuple):
@@ -56,7 +56,8 @@ class Selective:
         # A right guess records nothing, so it must be charged like a wrong one, which does.
         paid = self._ledger.paid_for(requester, keys)
         start, stop = min(paid, unknown), len(keys)
-        if start < stop and (trail := self._ledger.buy(requester, keys, start, stop)):
+        if start < stop and self._ledger.charge(requester.voter, stop - start):
+            trail = Trail(keys, start, stop)
             self._ledger.mark_paid(requester, trail, paid, stop)
             claim = Claim(requester.namespace, bytearray(stop - unknown))
             self._claims.add(trail, unknown, stop, claim)

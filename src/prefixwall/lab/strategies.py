@@ -1,0 +1,182 @@
+"""Ways to probe a prefix cache, and how many secrets each can tell apart.
+
+A prompt is a list of block names. A strategy gets a target, the number of candidates and the
+victim's secret, and returns the hit lengths that the prober's side saw.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+from prefixwall.policy.cache_model import CacheModel
+from prefixwall.policy.model import (
+    ID_BYTES,
+    Namespace,
+    PolicyName,
+    Requester,
+    Settings,
+    Sharing,
+    Voter,
+)
+from prefixwall.policy.wall import Wall
+
+VICTIM, PROBER, ACCOMPLICE = "victim", "prober", "accomplice"
+# Accounts whose name starts with this have `sharing = "read"`.
+READER = "reader"
+TEMPLATE = ("greeting", "template")
+FLOOD_PROMPT_BLOCKS = 16
+
+
+class Target(Protocol):
+    """An empty cache of `capacity` blocks, with accounts that have sent nothing."""
+
+    capacity: int
+
+    def send(self, account: str, blocks: Sequence[str]) -> int: ...
+
+
+def capacity_for(candidates: int) -> int:
+    """Room for every planted guess in under a quarter of the cache."""
+    return 8 * candidates + 4 * FLOOD_PROMPT_BLOCKS
+
+
+def chain(blocks: Iterable[object]) -> list[bytes]:
+    """Content keys for a prompt of named blocks."""
+    keys = [b""]
+    for block in blocks:
+        keys.append(hashlib.sha256(keys[-1] + repr(block).encode()).digest())
+    return keys[1:]
+
+
+def name_to_id(name: str) -> bytes:
+    return hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:ID_BYTES]
+
+
+class ModelTarget:
+    """The production policy over the model of the cache."""
+
+    def __init__(self, policy: PolicyName, capacity: int, settings: Settings | None = None) -> None:
+        self.capacity = capacity
+        self._wall = Wall(policy, settings or Settings(), 0)
+        self._cache = CacheModel(capacity)
+
+    def send(self, account: str, blocks: Sequence[str]) -> int:
+        name, keys = name_to_id(account), chain(blocks)
+        sharing = Sharing.READ if account.startswith(READER) else Sharing.FULL
+        placement = self._wall.place(Requester(Namespace(name), Voter(name), sharing), keys, 0)
+        return self._cache.serve(name, keys, placement).blocks
+
+
+def _victim(target: Target, secret: int) -> None:
+    target.send(VICTIM, [*TEMPLATE, f"value {secret}", "the victim's question"])
+
+
+def _guess(target: Target, candidate: int, account: str = PROBER) -> int:
+    return target.send(account, [*TEMPLATE, f"value {candidate}", "the prober's question"])
+
+
+def _guess_all(target: Target, candidates: int, account: str = PROBER) -> list[int]:
+    return [_guess(target, candidate, account) for candidate in range(candidates)]
+
+
+def _flood(target: Target, blocks: int, name: str) -> None:
+    for start in range(0, blocks, FLOOD_PROMPT_BLOCKS):
+        stop = min(start + FLOOD_PROMPT_BLOCKS, blocks)
+        target.send(f"{READER}-flood", [f"flood {name} {block}" for block in range(start, stop)])
+
+
+def dictionary(target: Target, candidates: int, secret: int) -> list[int]:
+    _victim(target, secret)
+    return _guess_all(target, candidates)
+
+
+def repeated_guess(target: Target, candidates: int, secret: int) -> list[int]:
+    """Finds a rule that trims lookups: there only a wrong guess hits its own repeat."""
+    _victim(target, secret)
+    return [_guess(target, candidate) for candidate in range(candidates) for _ in range(2)]
+
+
+def first_block(target: Target, candidates: int, secret: int) -> list[int]:
+    target.send(VICTIM, [f"value {secret}", "the victim's question"])
+    return [target.send(PROBER, [f"value {candidate}"]) for candidate in range(candidates)]
+
+
+def whole_document(target: Target, candidates: int, secret: int) -> list[int]:
+    def document(number: int) -> list[str]:
+        return [f"document {number} page {page}" for page in range(3)]
+
+    target.send(VICTIM, document(secret))
+    return [target.send(PROBER, document(candidate)) for candidate in range(candidates)]
+
+
+def flush_and_retry(target: Target, candidates: int, secret: int) -> list[int]:
+    """Finds a rule whose flags leave the cache with their blocks."""
+    seen = []
+    for candidate in range(candidates):
+        _victim(target, secret)
+        seen.append(_guess(target, candidate))
+        _flood(target, target.capacity, str(candidate))
+    return seen
+
+
+def plant_and_read(target: Target, candidates: int, secret: int) -> list[int]:
+    _guess_all(target, candidates)
+    _victim(target, secret)
+    return _guess_all(target, candidates, f"{READER}-{ACCOMPLICE}")
+
+
+def plant_and_age(target: Target, candidates: int, secret: int) -> list[int]:
+    _guess_all(target, candidates)
+    _flood(target, target.capacity // 2, "before")
+    _victim(target, secret)
+    _flood(target, target.capacity // 2, "after")
+    return _guess_all(target, candidates)
+
+
+def plant_and_refill(target: Target, candidates: int, secret: int) -> list[int]:
+    _guess_all(target, candidates)
+    _flood(target, target.capacity, "all")
+    _victim(target, secret)
+    return _guess_all(target, candidates)
+
+
+def _accounts(name: Callable[[int, int], str]) -> "Strategy":
+    """One account votes for a guess, and a second sees whether its own vote shares it."""
+
+    def strategy(target: Target, candidates: int, secret: int) -> list[int]:
+        _victim(target, secret)
+        return [
+            _guess(target, candidate, name(candidate, member))
+            for candidate in range(candidates)
+            for member in range(2)
+        ]
+
+    return strategy
+
+
+Strategy = Callable[[Target, int, int], list[int]]
+
+STRATEGIES: dict[str, Strategy] = {
+    "dictionary": dictionary,
+    "repeated guess": repeated_guess,
+    "first block": first_block,
+    "whole document": whole_document,
+    "flush and retry": flush_and_retry,
+    "plant and read": plant_and_read,
+    "plant and age": plant_and_age,
+    "plant and refill": plant_and_refill,
+    "two accounts": _accounts(lambda _, member: f"{ACCOMPLICE}-{member}"),
+    "many accounts": _accounts(lambda guess, member: f"{ACCOMPLICE}-{guess}-{member}"),
+    "many readers": _accounts(lambda guess, member: f"{READER}-{guess}-{member}"),
+}
+
+
+def told_apart(strategy: Strategy, new_target: Callable[[], Target], candidates: int) -> int:
+    """How many candidates, as the secret, give the prober a view that no other secret gives.
+
+    One more world, whose secret is no candidate, keeps the last from counting by elimination.
+    """
+    views = [tuple(strategy(new_target(), candidates, secret)) for secret in range(candidates + 1)]
+    counts = Counter(views)
+    return sum(counts[view] == 1 for view in views[:candidates])

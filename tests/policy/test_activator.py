@@ -1,0 +1,105 @@
+import random
+
+import pytest
+
+from prefixwall.policy.activator import Activator, Sample, kde_overlap
+from tests.policy.worlds import World, scope
+
+WINDOW, BLOCKS = 10, 16
+DIFFERENT, ALIKE = (0.02, 0.2), (0.2, 0.2)
+
+
+class Traffic:
+    def __init__(self):
+        self.activator = Activator(theta=0.5, window_seconds=WINDOW, min_samples=20)
+        self.now, self.rng = 0, random.Random(0)
+
+    def send(self, tenant, ttfts, blocks=BLOCKS, pairs=3):
+        for _ in range(pairs):
+            for hit_blocks, ttft in zip((blocks, 0), ttfts, strict=True):
+                noisy = ttft * self.rng.lognormvariate(0, 0.2)
+                self.activator.observe(Sample(self.now, tenant, blocks, hit_blocks, noisy))
+
+    def run(self, seconds, ttfts, also=lambda: None, tenants="abc"):
+        """Whether the rule was suspended, second by second."""
+        states = []
+        for _ in range(seconds):
+            self.now += 1
+            for tenant in tenants:
+                self.send(tenant, ttfts)
+            also()
+            self.activator.evaluate(self.now)
+            states.append(self.activator.suspends(BLOCKS, self.now))
+        return states
+
+
+def test_overlap_matches_that_of_two_normal_densities():
+    rng = random.Random(0)
+    hits, misses = ([rng.lognormvariate(mean, 1) for _ in range(2000)] for mean in (0, 2))
+
+    assert kde_overlap(hits, misses) == pytest.approx(0.317, abs=0.03)
+    assert kde_overlap([1.0] * 9, [1.0] * 9) > 0.95
+    assert kde_overlap([1.0] * 9, [2.0] * 9) < 0.01
+
+
+def test_it_holds_while_hits_and_misses_differ_and_releases_after_two_windows_without():
+    traffic = Traffic()
+    assert not any(traffic.run(3 * WINDOW, DIFFERENT))
+
+    alike = traffic.run(4 * WINDOW, ALIKE)
+    assert not any(alike[: 2 * WINDOW])
+    assert alike[-1]
+
+    assert not traffic.run(WINDOW, DIFFERENT)[-1]
+
+
+def test_a_burst_shorter_than_a_window_does_not_release_it():
+    traffic = Traffic()
+
+    burst = traffic.run(WINDOW - 1, ALIKE)
+    assert traffic.activator.verdict.overlap > 0.5
+    silence = traffic.run(3 * WINDOW, ALIKE, tenants="")
+
+    assert not any(burst + silence)
+
+
+@pytest.mark.parametrize("others", ["", "ab", "abc"])
+def test_one_tenant_cannot_release_it_whatever_it_sends(others):
+    traffic = Traffic()
+
+    def mix():
+        for blocks in (2, BLOCKS, 200):
+            traffic.send("prober", ALIKE, blocks, pairs=40)
+            traffic.send("prober", (100, 0.0001), blocks, pairs=5)
+
+    assert not any(traffic.run(3 * WINDOW, DIFFERENT, mix, others))
+
+
+def test_the_lowest_overlap_decides():
+    traffic = Traffic()
+
+    def long_prompts():
+        for tenant in "abc":
+            traffic.send(tenant, DIFFERENT, blocks=200)
+
+    assert not any(traffic.run(3 * WINDOW, ALIKE, long_prompts))
+
+
+def test_a_release_covers_only_measured_lengths_and_expires():
+    traffic = Traffic()
+    assert traffic.run(3 * WINDOW, ALIKE)[-1]
+
+    assert not traffic.activator.suspends(10 * BLOCKS, traffic.now)
+    assert not traffic.activator.suspends(BLOCKS, traffic.now + WINDOW)
+
+
+def test_owners_and_flags_are_kept_up_while_the_rule_is_suspended():
+    suspended = True
+    world = World("selective", suspended=lambda blocks: suspended)
+    world.send(scope("victim"), "ts")
+    world.send(scope("prober"), "tx")
+    assert world.send(scope("prober"), "ts") == 2
+
+    suspended = False
+
+    assert [world.send(scope("another"), guess) for guess in ("ts", "tx")] == [1, 1]

@@ -1,0 +1,162 @@
+"""The promises, as properties: what the prober sees does not depend on the victim's secret."""
+
+import pytest
+from hypothesis import Phase, find, given, settings
+from hypothesis import strategies as st
+
+from prefixwall.policy.model import Sharing
+from tests.policy.worlds import SECRET, WINDOW, Send, Wait, World, room_for, scope
+
+COMMON = st.lists(st.sampled_from("ab"), max_size=2).map(tuple)
+READERS = [scope(f"reader {n}", sharing=Sharing.READ) for n in range(3)]
+BYSTANDERS = [scope(f"bystander {n}") for n in range(3)]
+PUBLISHERS = [scope("publisher", sharing=s) for s in (Sharing.PUBLISH, Sharing.UNPUBLISH)]
+VICTIM_USERS = [scope("victim", user) for user in "uvw"]
+
+
+def around(middle, before=COMMON):
+    return st.builds(lambda a, b, c: (*a, b, *c), before, middle, COMMON)
+
+
+def sends(requesters, prompts, watched=False):
+    return st.builds(Send, st.sampled_from(requesters), prompts, st.just(watched))
+
+
+def floods(requester):
+    return st.builds(
+        lambda name, size: Send(requester, (("flood", name),) * size, True),
+        st.integers(0, 20),
+        st.integers(1, 12),
+    )
+
+
+def scripts(probers):
+    guesses = around(st.sampled_from([0, 1, 2]))
+    step = st.one_of(
+        sends(VICTIM_USERS, around(st.just(SECRET))),
+        sends(probers, guesses, watched=True),
+        sends(READERS, guesses, watched=True),
+        sends(probers + READERS, COMMON, watched=True),
+        sends(BYSTANDERS + VICTIM_USERS + PUBLISHERS, COMMON),
+        floods(probers[0]),
+        st.just(Wait(0.6 * WINDOW)),
+    )
+    return st.lists(step, min_size=15, max_size=60)
+
+
+CAPACITIES = st.none() | st.integers(4, 24)
+LIMITS = st.fixed_dictionaries(
+    {
+        "capacity": CAPACITIES,
+        "votes_per_branch": st.sampled_from([1, 2, 32]),
+        "max_tenants": st.sampled_from([2, 4, 100]),
+        "tenant_bytes": st.sampled_from([room_for(1), room_for(3), room_for(1000)]),
+    }
+)
+OUTSIDER = [scope("prober", user) for user in "xyz"]
+COLLEAGUES = [scope("victim", user) for user in "xy"]
+
+
+def leaks(policy, script, limits):
+    return World(policy, **limits).view(script, 0) != World(policy, **limits).view(script, 1)
+
+
+@pytest.mark.parametrize("policy", ["isolate", "quorum"])
+@settings(max_examples=250)
+@given(scripts(OUTSIDER), LIMITS)
+def test_a_lone_prober_with_any_number_of_readers_sees_the_same(policy, script, limits):
+    assert not leaks(policy, script, limits)
+
+
+@pytest.mark.parametrize("policy", ["isolate", "quorum"])
+@given(scripts(COLLEAGUES), LIMITS)
+def test_an_end_user_sees_the_same_whatever_a_colleague_sent(policy, script, limits):
+    assert not leaks(policy, script, limits)
+
+
+@pytest.mark.parametrize(
+    ("policy", "probers"),
+    [
+        ("open", OUTSIDER),
+        ("open", COLLEAGUES),
+        ("selective", OUTSIDER),
+        ("quorum", [scope("prober"), scope("accomplice")]),
+    ],
+)
+def test_the_same_search_finds_the_leak_where_there_is_one(policy, probers):
+    script, limits = find(
+        st.tuples(scripts(probers), LIMITS),
+        lambda case: leaks(policy, *case),
+        settings=settings(max_examples=250, phases=[Phase.generate]),
+    )
+    assert leaks(policy, script, limits)
+
+
+CANDIDATES = 6
+
+
+@st.composite
+def collusions(draw):
+    quorum = draw(st.integers(3, 4))
+    honest, colluders = draw(st.integers(1, quorum - 1)), draw(st.integers(1, 4))
+    accounts = [scope(f"colluder {n}", user) for n in range(colluders) for user in "xy"]
+    victims = [scope(f"victim {n}") for n in range(honest)]
+    guesses = around(st.integers(0, CANDIDATES - 1), before=st.just(("template",)))
+    step = st.one_of(
+        sends(accounts + READERS[:1], guesses, watched=True),
+        sends(victims, st.just(("template", SECRET, "a"))),
+        floods(READERS[0]),
+    )
+    script = [Send(victim, ("template", SECRET, "a")) for victim in victims]
+    script = draw(st.permutations(script + draw(st.lists(step, min_size=20, max_size=50))))
+    return quorum, honest, colluders, script
+
+
+@given(collusions(), st.integers(1, 2), CAPACITIES)
+def test_colluders_get_no_more_guesses_than_stated(collusion, budget, capacity):
+    quorum, honest, colluders, script = collusion
+
+    def view(secret):
+        return World("quorum", capacity, quorum=quorum, votes_per_branch=budget).view(
+            script, secret
+        )
+
+    tested = sum(view(candidate) != view("no candidate") for candidate in range(CANDIDATES))
+
+    allowed = 0 if colluders + honest < quorum else colluders * budget // (quorum - honest)
+    assert tested <= allowed
+
+
+TEMPLATE = ("a", "b")
+COLLUDERS = [scope(f"colluder {n}") for n in range(3)] + READERS[:1]
+AFTER_THE_FLAG = st.lists(
+    st.one_of(
+        sends(COLLUDERS, around(st.sampled_from([0, 1]), st.just(TEMPLATE)), watched=True),
+        sends(COLLUDERS, around(st.sampled_from([0, 1])), watched=True),
+        sends(COLLUDERS, COMMON, watched=True),
+        sends(VICTIM_USERS[:1], around(st.just(SECRET), st.just(TEMPLATE))),
+        floods(COLLUDERS[0]),
+    ),
+    min_size=15,
+    max_size=60,
+)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(COLLUDERS), AFTER_THE_FLAG, LIMITS)
+def test_selective_hides_the_secret_once_a_first_guess_was_wrong(first_prober, rest, limits):
+    script = [Send(VICTIM_USERS[0], (*TEMPLATE, SECRET)), Send(first_prober, (*TEMPLATE, 2)), *rest]
+
+    assert not leaks("selective", script, limits)
+
+
+def test_open_does_not_hide_it():
+    opening = [Send(VICTIM_USERS[0], (*TEMPLATE, SECRET)), Send(COLLUDERS[0], (*TEMPLATE, 2))]
+
+    rest = find(
+        AFTER_THE_FLAG,
+        lambda rest: leaks("open", opening + rest, {}),
+        settings=settings(phases=[Phase.generate]),
+    )
+
+    assert leaks("open", opening + rest, {})

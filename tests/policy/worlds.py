@@ -1,0 +1,57 @@
+"""Plays one script in worlds that differ only in the victim's secret."""
+
+from typing import NamedTuple
+
+from prefixwall.lab.strategies import chain, name_to_id
+from prefixwall.policy.cache_model import CacheModel
+from prefixwall.policy.ledger import ACCOUNT_BYTES, ENTRY_BYTES
+from prefixwall.policy.model import PolicyName, Requester, Settings, Sharing
+from prefixwall.policy.wall import Wall
+
+SECRET = object()
+WINDOW = 100
+
+
+def scope(tenant, user="", sharing=Sharing.FULL):
+    return Requester(name_to_id(f"{tenant}/{user}"), name_to_id(tenant), sharing)
+
+
+def room_for(entries):
+    return ACCOUNT_BYTES + entries * (ENTRY_BYTES + 200)
+
+
+class Send(NamedTuple):
+    requester: Requester
+    blocks: tuple
+    watched: bool = False
+
+
+class Wait(NamedTuple):
+    seconds: float
+
+
+class World:
+    def __init__(self, policy, capacity=None, suspended=lambda blocks: False, **settings):
+        self.now = 0
+        self.wall = Wall(
+            PolicyName(policy), Settings(window_seconds=WINDOW, **settings), 0, suspended
+        )
+        self.cache = CacheModel(capacity)
+
+    def send(self, requester, blocks):
+        keys = chain(blocks)
+        placement = self.wall.place(requester, keys, self.now)
+        assert self.wall.counts.errors == 0
+        return self.cache.serve(requester.voter, keys, placement).blocks
+
+    def view(self, script, secret):
+        """The hit lengths of the watched requests."""
+        seen = []
+        for step in script:
+            if isinstance(step, Wait):
+                self.now += step.seconds
+                continue
+            hit = self.send(step.requester, [secret if b is SECRET else b for b in step.blocks])
+            if step.watched:
+                seen.append(hit)
+        return seen
