@@ -12,15 +12,15 @@ import httpx
 import pytest
 
 from prefixwall.engines.local import SMALL_MODEL, local_server, serve_command
-from prefixwall.identity.editing import edit
 from prefixwall.lab.rig import Rig
 
 BLOCK = 32
+SEATS = 96
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FLAGS = [
     *("--dtype=float32", "--max-model-len=2048", f"--block-size={BLOCK}", "--enforce-eager"),
     *("--num-gpu-blocks-override=160", "--enable-auto-tool-choice", "--tool-call-parser=hermes"),
-    "--scheduling-policy=priority",
+    *("--scheduling-policy=priority", f"--max-num-seqs={SEATS}"),
 ]
 VISION_FLAGS = [
     *("--dtype=float32", "--max-model-len=512", f"--block-size={BLOCK}", "--enforce-eager"),
@@ -80,15 +80,6 @@ class Server:
         keys = self.rig.tenant_keys[self._used - count : self._used]
         assert len(keys) == count, "raise the number of tenants in tests/servers.py"
         return keys
-
-    def name_of(self, key):
-        return f"tenant-{self.rig.tenant_keys.index(key)}"
-
-    def set_tenants(self, keys, **values):
-        with edit(self.rig.config) as (document, _):
-            for key in keys:
-                document["tenants"][self.name_of(key)].update(values)
-        self.rig.wait_for_config()
 
     def request(self, method, path, key=None, headers=None, **options):
         credentials = {"authorization": f"Bearer {key}"} if key else {}

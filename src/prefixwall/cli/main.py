@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from prefixwall.cli import keys, remote, serve
+from prefixwall.cli import bench, demo, keys, remote, replay, serve
 from prefixwall.cli.audit import audit
 from prefixwall.cli.gateway import gateway
 from prefixwall.cli.options import PASS_THROUGH
@@ -21,6 +21,7 @@ def prefixwall() -> None:
     """Close the prefix-cache leak between tenants, and keep the reuse."""
 
 
+app.command()(demo.demo)
 app.command(context_settings=PASS_THROUGH)(serve.serve)
 app.command(context_settings=PASS_THROUGH)(serve.check)
 app.add_typer(keys.app, name="keys")
@@ -28,6 +29,8 @@ app.command()(keys.rotate)
 app.command()(remote.publish)
 app.command()(remote.unpublish)
 app.command()(remote.purge)
+app.command()(replay.replay)
+app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:

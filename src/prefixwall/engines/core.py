@@ -47,7 +47,7 @@ class Core:
     """`admit` runs on the engine's input thread, everything else on its scheduler's."""
 
     def __init__(self, orders: Orders, block_size: int, cache_blocks: int) -> None:
-        self._block_size = block_size
+        self.block_size = block_size
         self._cache_blocks = cache_blocks
         self.regime = Regime(orders, cache_blocks, None)
         self.journal = Journal()
@@ -73,16 +73,16 @@ class Core:
             event = {"event": "probing_suspected", "tenant": labels.tenant, "requests": STREAK}
             logger.warning(json.dumps(event | {"prompt_tokens": tokens}))
 
-        reusable, shown = (tokens - 1) // self._block_size, None
+        reusable, shown = (tokens - 1) // self.block_size, None
         # The start-up proof must see the true hit.
         if regime.own_cache is not None and labels.tenant != PROOF_LABEL:
             private = Placement((), requester.namespace)
             own = regime.own_cache.serve(requester.voter, keys, private, reusable)
-            shown = own.blocks * self._block_size
+            shown = own.blocks * self.block_size
         if regime.shadow:
             regime.shadow.observe(requester, keys, reusable, now)
         if regime.config.shadow_trace:
-            record = trace_record(regime.sealer, requester, keys, tokens, self._block_size)
+            record = trace_record(regime.sealer, requester, keys, tokens, self.block_size)
             self.journal.write(regime.config.shadow_trace, record)
         return Admission(
             regime, requester, bool(stamped), placement, labels, tokens, len(keys), now, shown
@@ -98,14 +98,14 @@ class Core:
 
     def _account(self, admission: Admission, hit_tokens: int) -> None:
         regime, requester, placement = admission.regime, admission.requester, admission.placement
-        hit_blocks, now = hit_tokens // self._block_size, time.monotonic()
+        hit_blocks, now = hit_tokens // self.block_size, time.monotonic()
         reused = Counter(own=hit_tokens)
         if placement.grants or placement.rest == PUBLIC:
             for start, stop, namespace in placement.spans(hit_blocks):
                 if namespace != requester.namespace:
                     # Under `open` everything is in the public namespace, published or not.
                     published = namespace == PUBLIC and placement.rest != PUBLIC
-                    tokens = (stop - start) * self._block_size
+                    tokens = (stop - start) * self.block_size
                     reused["published" if published else "shared"] += tokens
                     reused["own"] -= tokens
         totals = self._totals
@@ -113,9 +113,9 @@ class Core:
             totals.reused[source] += tokens
         totals.counters["prompt_tokens"] += admission.tokens
         granted = placement.grants[-1].stop if placement.grants else 0
-        known = min(placement.sent_by_others, (admission.tokens - 1) // self._block_size)
+        known = min(placement.sent_by_others, (admission.tokens - 1) // self.block_size)
         if (withheld := known - max(granted, hit_blocks)) > 0:
-            totals.counters["withheld_tokens"] += withheld * self._block_size
+            totals.counters["withheld_tokens"] += withheld * self.block_size
 
         # Accounts that anyone can create are readers, and must not sway the Activator.
         if requester.sharing is Sharing.FULL and (activator := regime.activator):
@@ -153,8 +153,8 @@ class Core:
             snapshot["activator_overlap"] = verdict.overlap if fresh else 0.0
             snapshot["activator_suspended"] = int(fresh and bool(verdict.suspended_bins))
         if shadow := regime.shadow:
-            snapshot["shadow_prompt_tokens"] = shadow.offered_blocks * self._block_size
+            snapshot["shadow_prompt_tokens"] = shadow.offered_blocks * self.block_size
             snapshot["shadow_reused_tokens"] = {
-                policy.value: hits * self._block_size for policy, hits in shadow.hit_blocks.items()
+                policy.value: hits * self.block_size for policy, hits in shadow.hit_blocks.items()
             }
         return snapshot

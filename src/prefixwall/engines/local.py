@@ -13,9 +13,9 @@ from pathlib import Path
 
 import httpx
 
+from prefixwall.engines import SMALL_MODEL as SMALL_MODEL
 from prefixwall.errors import PrefixWallError
 
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The model's own bfloat16 is some twenty times slower on processors that lack it.
 SMALL_MODEL_FLAGS = (
     "--dtype=float32",

@@ -7,7 +7,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixwall.errors import PrefixWallError
-from prefixwall.identity.editing import add_key, add_keys, set_keys
+from prefixwall.identity.editing import add_key, add_keys, edit, set_keys
 from prefixwall.identity.keys import Role
 from prefixwall.identity.live import config_version
 
@@ -21,11 +21,30 @@ class Rig:
         self.url = ""
         self.config = folder / "prefixwall.toml"
         self.operator_key = add_key(self.config, "operator", Role.OPERATOR)
-        self.tenant_keys = add_keys(self.config, [f"tenant-{n}" for n in range(tenants)])
+        self.tenant_keys = add_keys(self.config, [*map(self.tenant_name, range(tenants))])
+
+    @staticmethod
+    def tenant_name(number: int) -> str:
+        return f"tenant-{number}"
+
+    def name_of(self, key: str) -> str:
+        return self.tenant_name(self.tenant_keys.index(key))
 
     def configure(self, **values: object) -> None:
         set_keys(self.config, **values)
         self.wait_for_config()
+
+    def set_tenants(self, keys: list[str], **values: object) -> None:
+        with edit(self.config) as (document, _):
+            for key in keys:
+                document["tenants"][self.name_of(key)].update(values)
+        self.wait_for_config()
+
+    def start_afresh(self, **values: object) -> None:
+        """Configures the server, with an empty cache and a new ledger."""
+        self.configure(policy="isolate", theta=None)
+        self.configure(**values)
+        self.purge()
 
     def wait_for_config(self) -> None:
         wanted = config_version(self.config.read_text("utf-8"))

@@ -27,9 +27,10 @@ class StoredKeyHasher:
         self._stock: Callable[[Any], list[bytes]] | None = request._block_hasher
 
     def __call__(self, request: Any) -> Sequence[bytes]:
-        if self._stock is None:
+        stored = request.block_hashes
+        if (len(stored) + 1) * self.core.block_size > request.num_tokens or self._stock is None:
             return ()
-        stored, salt, content = request.block_hashes, request.cache_salt, self._content
+        salt, content = request.cache_salt, self._content
         # The scheduler may have cut the list. What it rebuilds may be other content than the
         # policy saw, so it goes where generated blocks go.
         del content[len(stored) :]
@@ -40,8 +41,6 @@ class StoredKeyHasher:
             fresh = self._stock(request)
         finally:
             request.block_hashes, request.cache_salt = stored, salt
-        if not fresh:
-            return ()
         content += fresh
         return self.admission.regime.sealer.seal(self.admission.placement.rest, fresh)
 

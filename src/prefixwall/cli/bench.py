@@ -1,0 +1,172 @@
+"""`prefixwall bench`. Each experiment starts its own servers, and passes unknown flags to vLLM."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from prefixwall.cli.options import PASS_THROUGH
+from prefixwall.engines import SMALL_MODEL
+from prefixwall.errors import PrefixWallError
+
+if TYPE_CHECKING:
+    from prefixwall.lab.bench.setup import Setup
+
+app = typer.Typer(
+    no_args_is_help=True,
+    help="The paper's experiments. Each writes JSON and a figure; unknown flags go to vLLM.",
+)
+
+OUT = Path("bench-results")
+
+Model = Annotated[str, typer.Option(help="The model to serve.")]
+Out = Annotated[Path, typer.Option(help="The folder for results.")]
+Repeats = Annotated[int, typer.Option(min=1, help="Repetitions, for the spread.")]
+Text = Annotated[Path, typer.Argument(help="Conversations in ShareGPT's format.")]
+Users = Annotated[int, typer.Option(min=1)]
+Requests = Annotated[int, typer.Option(min=1, help="For each user.")]
+Tokens = Annotated[int, typer.Option(min=16)]
+Load = Annotated[
+    float,
+    typer.Option(
+        min=0.001, help="The request rate, as a share of what the server can take in misses."
+    ),
+]
+
+
+def _setup(context: typer.Context, model: str, out: Path, repeats: int = 1) -> "Setup":
+    from prefixwall.lab.bench.setup import Setup
+
+    return Setup(model, context.args, out, repeats)
+
+
+@app.command(context_settings=PASS_THROUGH)
+def workloads(
+    context: typer.Context,
+    text: Text,
+    names: Annotated[
+        list[str] | None, typer.Option("--workload", help="1 to 5, or apps. Default: all six.")
+    ] = None,
+    users: Users = 10,
+    requests: Requests = 100,
+    prompt_tokens: Tokens = 112,
+    system_prompts: Annotated[int, typer.Option(min=1, help="In the apps workload.")] = 40,
+    system_tokens: Tokens = 512,
+    load: Load = 0.3,
+    model: Model = SMALL_MODEL,
+    repeats: Repeats = 3,
+    out: Out = OUT,
+) -> None:
+    """Hit rate and TTFT of stock vLLM, a salt per tenant, selective and quorum."""
+    from prefixwall.lab.bench.shapes import APPS, BETWEEN_USERS
+    from prefixwall.lab.bench.workloads import Sizes, run
+
+    known = [*BETWEEN_USERS, APPS]
+    if not set(names or ()) <= set(known):
+        raise PrefixWallError(f"--workload must be one of {', '.join(known)}.")
+    sizes = Sizes(users, requests, prompt_tokens, load, system_prompts, system_tokens)
+    run(_setup(context, model, out, repeats), text, names or known, sizes)
+
+
+@app.command(context_settings=PASS_THROUGH)
+def guess(
+    context: typer.Context, model: Model = SMALL_MODEL, repeats: Repeats = 3, out: Out = OUT
+) -> None:
+    """Twenty guesses at a secret, the ninth right, under each policy."""
+    from prefixwall.lab.bench.guess import run
+
+    run(_setup(context, model, out, repeats))
+
+
+@app.command(context_settings=PASS_THROUGH)
+def overlap(
+    context: typer.Context,
+    models: Annotated[list[str] | None, typer.Option("--model", help="Repeatable.")] = None,
+    lengths: Annotated[
+        list[int] | None, typer.Option("--prefix-tokens", min=1, help="Default: 32, 128, 512.")
+    ] = None,
+    loads: Annotated[
+        list[float] | None, typer.Option("--load", min=0.001, help="Default: 0.1, 0.5, 1.5.")
+    ] = None,
+    pairs: Annotated[int, typer.Option(min=5, help="Hits, and misses, for each point.")] = 50,
+    repeats: Repeats = 3,
+    out: Out = OUT,
+) -> None:
+    """How far hit and miss TTFTs overlap, by prefix length, request rate and model."""
+    from prefixwall.lab.bench.overlap import run
+
+    models = models or [SMALL_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"]
+    setup = _setup(context, models[0], out, repeats)
+    run(setup, models, lengths or [32, 128, 512], loads or [0.1, 0.5, 1.5], pairs)
+
+
+@app.command(context_settings=PASS_THROUGH)
+def theta(
+    context: typer.Context,
+    text: Text,
+    thetas: Annotated[
+        list[float] | None, typer.Option("--theta", min=0, max=1, help="Default: 0 to 1 by 0.25.")
+    ] = None,
+    users: Users = 10,
+    requests: Requests = 100,
+    prompt_tokens: Tokens = 112,
+    load: Load = 0.8,
+    activator_window: Annotated[float, typer.Option(min=0.1, help="In seconds.")] = 30,
+    activator_samples: Annotated[int, typer.Option(min=5)] = 10,
+    model: Model = SMALL_MODEL,
+    repeats: Repeats = 3,
+    out: Out = OUT,
+) -> None:
+    """Hit rate and TTFT of selective against the Activator's threshold."""
+    from prefixwall.lab.bench.theta import run
+    from prefixwall.lab.bench.workloads import Sizes
+
+    setup, sizes = _setup(context, model, out, repeats), Sizes(users, requests, prompt_tokens, load)
+    swept = sorted(set(thetas or [0, 0.25, 0.5, 0.75, 1]))
+    run(setup, text, swept, sizes, activator_window, activator_samples)
+
+
+@app.command(context_settings=PASS_THROUGH)
+def probes(
+    context: typer.Context,
+    secrets: Annotated[int, typer.Option(min=2, help="Candidates for the secret.")] = 8,
+    simulate: Annotated[
+        bool, typer.Option("--simulate", help="Use a model of the cache, and no engine.")
+    ] = False,
+    model: Model = SMALL_MODEL,
+    out: Out = OUT,
+) -> None:
+    """How many secrets each probing strategy tells apart under each policy."""
+    from prefixwall.lab.bench.probes import run
+
+    run(_setup(context, model, out), secrets, simulate)
+
+
+@app.command()
+def cost(
+    context: typer.Context,
+    tracked_blocks: Annotated[int, typer.Option(min=1024, help="In the ledger.")] = 2**20,
+    repeats: Repeats = 3,
+    out: Out = OUT,
+) -> None:
+    """Time added to each request, the ledger's memory, and the pause when a window ends."""
+    from prefixwall.lab.bench.cost import run
+
+    run(_setup(context, "none", out, repeats), tracked_blocks)
+
+
+@app.command(context_settings=PASS_THROUGH)
+def throughput(
+    context: typer.Context,
+    requests: Annotated[int, typer.Option(min=1, help="In each round.")] = 32,
+    concurrency: Annotated[int, typer.Option(min=1)] = 8,
+    prompt_tokens: Tokens = 64,
+    output_tokens: Annotated[int, typer.Option(min=1)] = 8,
+    model: Model = SMALL_MODEL,
+    repeats: Repeats = 10,
+    out: Out = OUT,
+) -> None:
+    """Throughput beside stock vLLM's, with nothing to share."""
+    from prefixwall.lab.bench.throughput import run
+
+    run(_setup(context, model, out, repeats), requests, concurrency, prompt_tokens, output_tokens)

@@ -1,0 +1,1 @@
+"""The experiments of `prefixwall bench`, one to a file."""

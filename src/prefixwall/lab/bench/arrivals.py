@@ -1,0 +1,36 @@
+"""Sends requests at Poisson times, whether or not earlier ones have been answered."""
+
+import asyncio
+import random
+import statistics
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import httpx
+
+from prefixwall.lab.client import Reply, ask
+
+Item = TypeVar("Item")
+
+
+async def poisson(
+    items: Sequence[Item], send: Callable[[Item], Awaitable[Reply]], rate: float, seed: int
+) -> list[Reply]:
+    """A gap in which the server is idle is cut short: that changes no latency and saves hours."""
+    rng = random.Random(seed)
+    tasks: list[asyncio.Future[Reply]] = []
+    pending: set[asyncio.Future[Reply]] = set()
+    for item in items:
+        tasks.append(asyncio.ensure_future(send(item)))
+        _, pending = await asyncio.wait({*pending, tasks[-1]}, timeout=rng.expovariate(rate))
+    return await asyncio.gather(*tasks)
+
+
+async def miss_seconds(client: httpx.AsyncClient, key: str, tokens: int, samples: int = 5) -> float:
+    """How long an idle server takes over a new prompt. Also warms it up."""
+    replies = [await ask(client, key, prompt=random_prompt(tokens)) for _ in range(samples)]
+    return statistics.median(reply.ttft for reply in replies)
+
+
+def random_prompt(tokens: int, rng: random.Random | None = None) -> list[int]:
+    return (rng or random.Random()).choices(range(100, 10_000), k=tokens)

@@ -1,0 +1,126 @@
+"""What the engine half costs for each request, and what the ledger costs in memory and pauses."""
+
+import gc
+import os
+import statistics
+import time
+import tracemalloc
+from typing import Any
+
+from prefixwall.engines.vllm.cost import BLOCK_SIZE, CASES, time_requests
+from prefixwall.lab.bench.setup import Setup, plus_minus, spread
+from prefixwall.lab.figures import grouped_bars, new_figure
+from prefixwall.lab.replay import ROOMY
+from prefixwall.lab.running import require_engine
+from prefixwall.lab.traces.model import requester_of
+from prefixwall.policy.model import PolicyName
+from prefixwall.policy.wall import Wall
+
+PROMPT_TOKENS = (64, 2048, 131072)
+
+_POLICIES = (PolicyName.QUORUM, PolicyName.SELECTIVE)
+_BLOCKS = 2048 // BLOCK_SIZE
+_PROMPTS_PER_TENANT = 8
+_TIMED = 1000
+
+
+def run(setup: Setup, tracked_blocks: int) -> None:
+    require_engine()
+    added = {
+        case: {tokens: _added(case, tokens, setup.repeats) for tokens in PROMPT_TOKENS}
+        for case in CASES
+    }
+    setup.show(
+        ["Request", "Tokens", "Stock hashing, µs", "Added, µs", "Added, %"],
+        (
+            [
+                case,
+                tokens,
+                *(plus_minus(row[key], 1e6) for key in ("stock", "added")),
+                plus_minus(row["ratio"], 100),
+            ]
+            for case, sizes in added.items()
+            for tokens, row in sizes.items()
+        ),
+    )
+    ledgers: dict[str, Any] = {}
+    for policy in _POLICIES:
+        runs = [_ledger(policy, tracked_blocks) for _ in range(setup.repeats)]
+        ledgers[policy] = {key: spread([one[key] for one in runs]) for key in runs[0]}
+    setup.show(
+        ["Ledger", *_POLICIES],
+        ([key, *(plus_minus(ledgers[p][key], digits=2) for p in _POLICIES)] for key in runs[0]),
+    )
+
+    figure, (axes,) = new_figure()
+    means, deviations = (
+        {
+            case: [row["ratio"][part] * 100 for row in sizes.values()]
+            for case, sizes in added.items()
+        }
+        for part in ("mean", "sd")
+    )
+    grouped_bars(axes, [f"{tokens:,}" for tokens in PROMPT_TOKENS], means, deviations)
+    axes.axhline(25, ls="--", color="black", label="target from 2,048 tokens")
+    axes.set(xlabel="prompt tokens", ylabel="added, % of vLLM's hashing", yscale="log")
+    axes.legend(frameon=False)
+    setup.save(
+        "cost", {"added": added, "tracked_blocks": tracked_blocks, "ledger": ledgers}, figure
+    )
+
+
+def _added(case: str, tokens: int, repeats: int) -> dict[str, Any]:
+    runs = [time_requests(case, tokens, 15 if tokens > 10_000 else 300) for _ in range(repeats)]
+    return {
+        "stock": spread([stock for stock, _ in runs]),
+        "added": spread([added for _, added in runs]),
+        "ratio": spread([added / stock for stock, added in runs]),
+    }
+
+
+def _prompt(blocks: int = _BLOCKS) -> list[bytes]:
+    data = os.urandom(32 * blocks)
+    return [data[start : start + 32] for start in range(0, len(data), 32)]
+
+
+def _filled(policy: PolicyName, prompts: int, blocks: int = _BLOCKS) -> Wall:
+    wall = Wall(policy, ROOMY, 0)
+    for number in range(prompts):
+        wall.place(requester_of(str(number // _PROMPTS_PER_TENANT)), _prompt(blocks), 0)
+    return wall
+
+
+def _ledger(policy: PolicyName, tracked_blocks: int) -> dict[str, float]:
+    prompts, results = tracked_blocks // _BLOCKS, {}
+    tracemalloc.start()
+    wall = _filled(policy, prompts)
+    results["bytes per block"] = tracemalloc.get_traced_memory()[0] / wall.ledger.tracked_blocks
+    tracemalloc.stop()
+
+    for size, subject in (("empty", _filled(policy, 0)), ("full", wall)):
+        common = _prompt()
+        new = [_prompt() for _ in range(_TIMED)]
+        results[f"new prompt, {size} ledger, µs"] = 1e6 * statistics.median(_times(subject, new, 0))
+        shared = _times(subject, [common] * _TIMED, 0)
+        results[f"shared prompt, {size} ledger, µs"] = 1e6 * statistics.median(shared)
+
+    # Short prompts are the hard case: the same blocks in far more objects.
+    for tokens in (2048, 64):
+        blocks = tokens // BLOCK_SIZE
+        wall = _filled(policy, tracked_blocks // blocks, blocks)
+        tables, longest = wall.ledger.tables, 0.0
+        gc.collect()
+        while any(tables):
+            longest = max(longest, *_times(wall, [_prompt(blocks)], ROOMY.window_seconds))
+        results[f"longest pause at a window's end, {tokens} tokens, ms"] = 1e3 * longest
+    return results
+
+
+def _times(wall: Wall, prompts: list[list[bytes]], now: float) -> list[float]:
+    times = []
+    for number, keys in enumerate(prompts):
+        requester = requester_of(f"timed {number // _PROMPTS_PER_TENANT}")
+        start = time.perf_counter()
+        wall.place(requester, keys, now)
+        times.append(time.perf_counter() - start)
+    return times

@@ -1,0 +1,84 @@
+"""The sweep of the Activator's threshold, on workload 4."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from prefixwall.lab.bench import workloads
+from prefixwall.lab.bench.setup import Setup, plus_minus, spread
+from prefixwall.lab.bench.shapes import Call
+from prefixwall.lab.figures import COLOURS, new_figure
+from prefixwall.lab.rig import Rig
+
+_WORKLOAD = "4"
+_REFERENCES = ("open", "isolate", "selective")
+
+
+def run(
+    setup: Setup,
+    text: Path,
+    thetas: Sequence[float],
+    sizes: workloads.Sizes,
+    window: float,
+    samples: int,
+) -> None:
+    traffic = [
+        workloads.build(setup, text, _WORKLOAD, sizes, seed) for seed in range(setup.repeats)
+    ]
+    arms: dict[str, dict[str, object]] = {
+        **{name: {"policy": name, "theta": None} for name in _REFERENCES},
+        **{f"{theta:g}": {"policy": "selective", "theta": theta} for theta in thetas},
+    }
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in arms}
+    activator = {"activator_window": window, "activator_samples": samples}
+    with setup.server(activator, sizes.users + 1) as rig:
+        rate = asyncio.run(workloads.rate_for(rig, sizes.prompt_tokens, sizes.load))
+        for seed, calls in enumerate(traffic):
+            for name, settings in arms.items():
+                setup.console.print(f"Repetition {seed + 1}: {name}")
+                log = rig.config.with_name(f"usage-{seed}-{name}.jsonl")
+                rig.start_afresh(usage_log=str(log), **settings)
+                runs[name].append(_measure(rig, log, calls, rate, seed, sizes.users))
+
+    results = {
+        name: {key: spread([one[key] for one in repeats]) for key in repeats[0]}
+        for name, repeats in runs.items()
+    }
+    columns = {"hit_rate": 100, "ttft_mean": 1000, "overlap": 100}
+    setup.show(
+        ["Policy, or theta", "Hit rate, %", "Mean TTFT, ms", "Overlap at the end, %"],
+        (
+            [name, *(plus_minus(row[k], s) for k, s in columns.items())]
+            for name, row in results.items()
+        ),
+    )
+    figure, panels = new_figure(2, width=5)
+    for axes, key, label in zip(panels, columns, ("hit rate, %", "mean TTFT, ms"), strict=False):
+        swept, scale = [results[f"{theta:g}"][key] for theta in thetas], columns[key]
+        means, deviations = ([point[part] * scale for point in swept] for part in ("mean", "sd"))
+        axes.errorbar(
+            thetas, means, deviations, marker="o", color="black", label="with the Activator"
+        )
+        for name in _REFERENCES:
+            axes.axhline(
+                results[name][key]["mean"] * scale, ls="--", color=COLOURS[name], label=name
+            )
+        axes.set(xlabel="theta", ylabel=label)
+    panels[0].legend(frameon=False)
+    context = {"sizes": asdict(sizes), "requests_per_second": rate, **activator}
+    setup.save("theta", {**context, "arms": results}, figure)
+
+
+def _measure(
+    rig: Rig, log: Path, calls: Sequence[Call], rate: float, seed: int, users: int
+) -> dict[str, float]:
+    replies = asyncio.run(workloads.play(rig, "selective", calls, rate, seed))
+    overlap = rig.metric("prefixwall_activator_overlap")
+    # With theta set, responses hide hits between tenants. The operator's log has them.
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    counted = [record for record in records if record["tenant"] != rig.tenant_name(users)]
+    hits = sum(record["own_tokens"] + record["shared_tokens"] for record in counted)
+    hit_rate = hits / sum(record["prompt_tokens"] for record in counted)
+    return workloads.measure(calls, replies, users) | {"hit_rate": hit_rate, "overlap": overlap}

@@ -1,0 +1,44 @@
+"""Sends one prompt to a server, and times its first token."""
+
+import json
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import httpx
+
+from prefixwall.errors import PrefixWallError
+
+
+class Reply(NamedTuple):
+    ttft: float
+    cached_tokens: int
+    prompt_tokens: int
+
+
+def new_client(url: str) -> httpx.AsyncClient:
+    limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
+    return httpx.AsyncClient(base_url=url, timeout=900, trust_env=False, limits=limits)
+
+
+async def ask(
+    client: httpx.AsyncClient, key: str, headers: Mapping[str, str] | None = None, **body: Any
+) -> Reply:
+    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    body = {"max_tokens": 1, "temperature": 0, "ignore_eos": True, **body}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    headers = {"authorization": f"Bearer {key}", **(headers or {})}
+    start, ttft, usage = time.perf_counter(), None, None
+    async with client.stream("POST", route, json=body, headers=headers) as response:
+        if not response.is_success:
+            raise PrefixWallError(
+                f"{route} answered {response.status_code}: {await response.aread()!r}"
+            )
+        async for line in response.aiter_lines():
+            if line.startswith("data: {"):
+                ttft = ttft or time.perf_counter() - start
+                usage = json.loads(line.removeprefix("data: ")).get("usage") or usage
+    if ttft is None or usage is None:
+        raise PrefixWallError(f"{route} ended its stream early.")
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return Reply(ttft, cached, usage["prompt_tokens"])

@@ -1,0 +1,1 @@
+"""Readers for the trace formats of `prefixwall replay`."""
