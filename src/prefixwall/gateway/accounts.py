@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from prefixwall.errors import PrefixWallError
 from prefixwall.gateway.providers import Provider
-from prefixwall.gateway.upstream_keys import read_key
+from prefixwall.gateway.upstream_keys import bearer, read_key
 from prefixwall.identity.config import Tenant
 from prefixwall.identity.directory import Principal
 from prefixwall.identity.live import Deployment
@@ -56,7 +56,7 @@ class Accounts:
         return self.own.get(tenant.name, self.shared) if listed else self.shared
 
     def _account(self, key: str, boundary: str | None, is_own: bool) -> Account:
-        headers = {self._provider.key_header: self._provider.key_prefix + key}
+        headers = bearer(key)
         if boundary:
             headers[self._provider.boundary_header] = boundary
         return Account(key, headers, is_own)

@@ -62,8 +62,6 @@ OPENAI = Provider(
     domain="api.openai.com",
     boundary="organization",
     boundary_header="openai-organization",
-    key_header="authorization",
-    key_prefix="Bearer ",
     model_routes={
         *_TEXT_PART,
         "POST /v1/completions",

@@ -14,8 +14,6 @@ class Provider:
     # The config key for what the provider promises to keep apart, and the header that selects it.
     boundary: str
     boundary_header: str
-    key_header: str
-    key_prefix: str
     # Open on a shared account: those that run a model, and those that reach no cache.
     model_routes: Collection[str]
     cacheless_routes: Collection[str]

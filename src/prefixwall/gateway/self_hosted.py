@@ -11,11 +11,16 @@ from prefixwall.asgi.routes import STORED_RESPONSE, UPLOADS, Kind, kind_of
 from prefixwall.asgi.salting import salt_body
 from prefixwall.asgi.stored_responses import guard_stored_responses
 from prefixwall.gateway.calls import Incoming, Outgoing, route_closed
+from prefixwall.gateway.upstream_keys import bearer
 from prefixwall.identity.config import Tenant
 from prefixwall.identity.directory import Principal
 from prefixwall.identity.secret import Secret
 from prefixwall.policy.model import Requester
 
+# vLLM 0.31 drops the salt in generative scoring and in chunked embeddings, which these can reach.
+UNSALTED_IN_OLD_VLLM = frozenset(
+    {"POST /generative_scoring", "POST /invocations", "POST /pooling", "POST /v1/embeddings"}
+)
 OLD_SGLANG_ROUTES = frozenset(
     {"GET /v1/models", "POST /v1/chat/completions", "POST /v1/completions"}
 )
@@ -57,10 +62,6 @@ def salt_for(secret: Secret, requester: Requester) -> str:
     return _text(secret.derive("upstream salt", requester.namespace))
 
 
-def bearer(key: str | None) -> dict[str, str]:
-    return {"authorization": f"Bearer {key}"} if key else {}
-
-
 def _text(digest: bytes) -> str:
     return base64.urlsafe_b64encode(digest).decode().rstrip("=")
 
@@ -68,13 +69,15 @@ def _text(digest: bytes) -> str:
 @dataclass(frozen=True)
 class Vllm:
     key: str | None = field(repr=False)
+    closed: Collection[str] = field(default=(), kw_only=True)
 
     @property
     def summary(self) -> str:
         return "each cache scope has its own salt, and tenants share nothing."
 
     def check_route(self, tenant: Principal, route: str) -> None:
-        if kind_of(route) not in (Kind.SALTED_INFERENCE, Kind.NO_INFERENCE, Kind.HARMLESS):
+        known = kind_of(route) in (Kind.SALTED_INFERENCE, Kind.NO_INFERENCE, Kind.HARMLESS)
+        if not known or route in self.closed:
             raise route_closed(_NO_SALT)
 
     def rewrite(self, request: Incoming) -> Outgoing:

@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import httpx
@@ -15,11 +16,13 @@ from prefixwall.gateway import self_hosted
 from prefixwall.gateway.address import Address
 from prefixwall.gateway.kinds import UpstreamKind
 from prefixwall.gateway.self_hosted import OwnServer, Sglang, Vllm
+from prefixwall.gateway.upstream_keys import bearer
 from prefixwall.identity.config import DEFAULT_TENANT_HEADER
 from prefixwall.identity.directory import Directory
 from prefixwall.policy.model import Requester
 
 _PROOF_TENANT = "prefixwall-gateway-proof"
+_VLLM_WITH_KNOWN_ROUTES = (0, 32)
 _SGLANG_WITH_KNOWN_ROUTES = (1, 0)
 # Two of vLLM's usual blocks at the least. Longer prompts are left to the route that always reports.
 _FIRST_TRY_TOKENS = 514
@@ -35,7 +38,7 @@ async def examine(
 ) -> Vllm:
     async with httpx.AsyncClient(
         base_url=address.root,
-        headers=self_hosted.bearer(key),
+        headers=bearer(key),
         timeout=httpx.Timeout(directory.config.upstream.timeout_seconds, connect=10),
         trust_env=address.uses_tls,
     ) as client:
@@ -68,9 +71,10 @@ async def _examine_vllm(client: httpx.AsyncClient, key: str | None, directory: D
             f"The upstream {found}, and vLLM before {sound} has known bugs in cache_salt. "
             "Upgrade it, or check --kind."
         )
+    closed = self_hosted.UNSALTED_IN_OLD_VLLM if release < _VLLM_WITH_KNOWN_ROUTES else ()
     status = await client.get("/prefixwall/status")
     if status.is_success or _field(status, "error", "code") == "route_forbidden":
-        return await _examine_own_server(client, key, directory)
+        return replace(await _examine_own_server(client, key, directory), closed=closed)
     probe, limit = await salt_probe(client, directory.stamper)
     try:
         await prove_isolation(probe, min(limit, _FIRST_TRY_TOKENS))
@@ -78,7 +82,7 @@ async def _examine_vllm(client: httpx.AsyncClient, key: str | None, directory: D
         # Without --enable-prompt-tokens-details, this is the one route that reports hits.
         by_text = await _text_probe(client, directory, "/v1/responses", _response)
         await prove_isolation(by_text, max(limit - _TEMPLATE_TOKENS, limit // 2))
-    return Vllm(key)
+    return Vllm(key, closed=closed)
 
 
 async def _examine_own_server(

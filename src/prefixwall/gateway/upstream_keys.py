@@ -25,3 +25,7 @@ def read_key(account: UpstreamAccount, config: Path, table: str) -> str | None:
     if not re.fullmatch(r"[!-~]+", key.strip()):
         raise PrefixWallError(f"{source}: it must hold the key alone, as one word of ASCII.")
     return key.strip()
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}
