@@ -69,6 +69,7 @@ def local_server(
     log: Path,
     env: Mapping[str, str] | None = None,
     on_wait: Callable[[], object] = lambda: None,
+    health_path: str = "/health",
 ) -> Iterator[LocalServer]:
     """Run `command --host --port` until the block ends, then end every process it started."""
     port = free_port()
@@ -85,18 +86,18 @@ def local_server(
         )
     server = LocalServer(f"http://127.0.0.1:{port}", log, process)
     try:
-        _wait_until_healthy(server, on_wait)
+        _wait_until_healthy(server, on_wait, health_path)
         yield server
     finally:
         _stop(process)
 
 
-def _wait_until_healthy(server: LocalServer, on_wait: Callable[[], object]) -> None:
+def _wait_until_healthy(server: LocalServer, on_wait: Callable[[], object], path: str) -> None:
     deadline = time.monotonic() + _START_SECONDS
     with httpx.Client(trust_env=False, timeout=2) as client:
         while server.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(httpx.TransportError):
-                if client.get(f"{server.url}/health").is_success:
+                if client.get(server.url + path).is_success:
                     return
             on_wait()
             time.sleep(0.25)
