@@ -6,7 +6,7 @@ model takes the worst reading of `prompt_cache_key`: that it separates nothing.
 
 import json
 
-from starlette.responses import JSONResponse, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from tests.gateway.harness import UPSTREAM_KEY
 
@@ -97,6 +97,11 @@ class Anthropic(Cache):
         boundary = BOUNDARIES[request.headers["authorization"].removeprefix("Bearer ")]
         assert request.headers.get("anthropic-workspace-id", boundary) == boundary
         assert request.headers["anthropic-version"]
+        if request.url.path.endswith("/results"):
+            line = {"custom_id": "first", "result": {"type": "canceled"}}
+            return Response(json.dumps(line), media_type="application/binary")
+        if request.url.path.startswith("/v1/messages/batches/"):
+            return JSONResponse({"results_url": f"{request.url}/results"})
         if request.url.path != "/v1/messages":
             return JSONResponse({"data": [], "has_more": False, "input_tokens": 1})
         tools = body.get("tools", ())

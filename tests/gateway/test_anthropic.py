@@ -140,6 +140,12 @@ def test_an_own_workspace_keeps_automatic_caching_and_batches(api, wall):
         sdk(wall, "prober").messages.batches.list()
 
 
+def test_batch_results_are_fetched_through_the_gateway(api, wall):
+    results = sdk(wall, "own").messages.batches.results("msgbatch_1")
+    assert [result.custom_id for result in results] == ["first"]
+    assert api.last.headers["authorization"] == f"Bearer {OWN_KEY}"
+
+
 def test_a_client_cannot_choose_the_workspace(api, wall):
     chosen = {"anthropic-workspace-id": "own", "anthropic-user-profile-id": "someone"}
     create(sdk(wall, "prober"), secret(), extra_headers=chosen | {"anthropic-beta": "a-beta"})

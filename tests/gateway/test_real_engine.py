@@ -6,8 +6,10 @@ import pytest
 from starlette.responses import Response
 
 from prefixwall.errors import PrefixWallError
+from prefixwall.gateway.self_hosted import salt_for
 from prefixwall.identity.editing import add_key
 from prefixwall.identity.keys import Role
+from prefixwall.identity.live import load_deployment
 from tests.commands import prefixwall
 from tests.gateway.harness import HTTP, code_of, gateway, mocking, openai_client, write_config
 from tests.servers import BLOCK, fresh_tokens
@@ -78,6 +80,9 @@ def test_streams_stored_responses_and_errors_work_through_the_sdk(server, tmp_pa
         invalid = wall.post("/v1/chat/completions", "a", temperature=1)
         expected = server.post("/v1/chat/completions", None, temperature=1)
         assert code_of(invalid) == code_of(expected)
+        directory = load_deployment(wall.config).directory
+        requester = directory.requester(directory.authenticate(wall.keys["a"]))
+        assert salt_for(directory.secret, requester)[-12:] not in invalid.text
 
 
 @stock

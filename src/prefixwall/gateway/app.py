@@ -28,6 +28,8 @@ from prefixwall.identity.publications import ACTION_HEADER
 
 # No dot segment and nothing to escape, so the upstream reads the path that was checked.
 _PLAIN_PATH = re.compile(r"(?:/[\w-][\w.:@-]*)+", re.ASCII)
+# Kept out of the log, as an id may be all that guards what it names.
+_ID_IN_PATH = re.compile(r"/(?!v\d/)(?=[^/]*\d)[^/]+")
 # nginx's status for a client that went away.
 _CLIENT_LEFT = 499
 
@@ -78,8 +80,7 @@ class Gateway:
             if not _PLAIN_PATH.fullmatch(scope["path"]):
                 raise RefusedError(404, "not_found", "No route has that path.")
             isolation.check_route(tenant, route)
-            # The rest of a path is an id, which may be all that guards a stored response.
-            what = "/".join(route.split("/")[:3]) if "_" in route else route
+            what = _ID_IN_PATH.sub("/{id}", route)
             raw = await read_body(headers, receive, directory.config.max_body)
             outgoing = isolation.rewrite(Incoming(directory, tenant, route, headers, raw))
             del raw

@@ -67,7 +67,7 @@ async def _pass_on(reply: aiohttp.ClientResponse, filter_: ReplyFilter, send: Se
     headers = filter_.headers(reply.raw_headers)
     start = {"type": "http.response.start", "status": reply.status, "headers": headers}
     is_events = reply.content_type == "text/event-stream"
-    is_file = not (filter_.needs_json or reply.content_type.endswith("json"))
+    is_file = not (filter_.needs_json or reply.content_type == "application/json")
     if reply.status != 200 or not (is_events or is_file):
         raw = await _read(reply)
         body = filter_.events(raw) if is_events else filter_.body(raw)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable
 
 from prefixwall.asgi.bodies import Body, encode_body
@@ -25,6 +26,8 @@ _PASSED_WHEN_SHARED = frozenset(
         *(b"retry-after", b"retry-after-ms", b"x-should-retry", b"x-accel-buffering"),
     }
 )
+# Anthropic's SDKs follow this link with the tenant's key. Without its host, it leads back here.
+_BATCH_RESULTS_HOST = re.compile(rb'("results_url": ?")https?://[^"]*?(?=/v1/messages/batches/)')
 _REDACTED = b"[redacted]"
 # A placeholder key such as "EMPTY" may well be part of a model's answer.
 _SHORTEST_REAL_SECRET = 16
@@ -63,7 +66,7 @@ class ReplyFilter:
             # The message gives the tokens that all tenants have used.
             raw = _with_message(raw, _SHARED_LIMIT)
         elif self._status < 300:
-            raw = self._hidden(raw)
+            raw = _BATCH_RESULTS_HOST.sub(rb"\1", self._hidden(raw))
         return self._redact(raw)
 
     def events(self, raw: bytes) -> bytes:
