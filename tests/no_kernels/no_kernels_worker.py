@@ -1,0 +1,76 @@
+import torch
+from vllm.v1 import kv_cache_interface
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+TOKEN = 1000
+WINDOW = 64
+
+
+class NoKernelsWorker(WorkerBase):
+    """Declares one full and one sliding-window layer, and always samples the same token."""
+
+    def _shape(self):
+        block_size = self.vllm_config.cache_config.block_size
+        return {"block_size": block_size, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float16}
+
+    def get_kv_cache_spec(self):
+        return {
+            "layers.0": kv_cache_interface.FullAttentionSpec(**self._shape()),
+            "layers.1": kv_cache_interface.SlidingWindowSpec(
+                **self._shape(), sliding_window=WINDOW
+            ),
+        }
+
+    def get_kv_cache_layer_configs(self):
+        from vllm.v1.core import single_type_kv_cache_manager as managers
+
+        spec = kv_cache_interface.AttentionSpec(**self._shape())
+        return {
+            "layers.0": managers.FullAttentionManager.layer_config(spec),
+            "layers.1": managers.SlidingWindowManager.layer_config(spec, sliding_window=WINDOW),
+        }
+
+    def get_supported_kv_cache_layouts(self):
+        return ["LBHNC"]
+
+    def extensible_kv_cache_unsupported_reason(self):
+        return "there is no cache"
+
+    def determine_available_memory(self):
+        return 2**23
+
+    def get_supported_tasks(self):
+        return ("generate",)
+
+    def compile_or_warm_up_model(self):
+        return CompilationTimes(0.0, 0.0)
+
+    def init_device(self):
+        self._prompt_lengths = {}
+
+    def execute_model(self, step):
+        new = step.scheduled_new_reqs
+        self._prompt_lengths |= {request.req_id: len(request.prompt_token_ids) for request in new}
+        running = step.scheduled_cached_reqs
+        computed = {request.req_id: request.num_computed_tokens for request in new}
+        computed |= dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+        ids = list(step.num_scheduled_tokens)
+        self._output = ModelRunnerOutput(
+            req_ids=ids,
+            req_id_to_index={name: index for index, name in enumerate(ids)},
+            sampled_token_ids=[
+                [TOKEN] * (computed[name] + tokens >= self._prompt_lengths[name])
+                for name, tokens in step.num_scheduled_tokens.items()
+            ],
+        )
+        return None if ids else self._output
+
+    def sample_tokens(self, grammar_output):
+        return self._output
+
+    def _nothing(self, *args, **kwargs):
+        pass
+
+    load_model = initialize_from_config = synchronize_device = _nothing
+    reset_encoder_cache = take_draft_token_ids = _nothing
