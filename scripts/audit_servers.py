@@ -7,6 +7,7 @@ The results, pages and logs go to FOLDER. The llama.cpp run needs llama-server o
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -65,7 +66,7 @@ def stock(folder: Path) -> None:
 def delayed(folder: Path) -> None:
     command = serve_command(SMALL_MODEL, SMALL_MODEL_FLAGS, None)
     with local_server(command, folder / "delayed.log") as server:
-        for delay in (0, 250, 400):
+        for delay in (0, 300):
             with delaying_relay(server.url, delay / 1000) as url:
                 flags = ("--only", "completions", "--prompt-tokens", "40", "--samples", "384")
                 audit(folder, f"delayed-{delay}ms", url, ANY_KEYS, LEAK, *flags)
@@ -114,8 +115,8 @@ def llama(folder: Path) -> None:
         convert = [sys.executable, Path(__file__).with_name("audit_gguf.py"), SMALL_MODEL, model]
         subprocess.run(convert, check=True, env=os.environ | {"PYTHONPATH": str(packages)})
     command = ["llama-server", "--model", str(model), "--api-key", ",".join(ANY_KEYS)]
-    with local_server(command, folder / "llama.log") as server:
-        audit(folder, "llama", server.url, ANY_KEYS, LEAK)
+    with local_server([*command, "--threads", "1"], folder / "llama.log") as server:
+        audit(folder, "llama", server.url, ANY_KEYS, LEAK, "--only=chat", "--only=llama-completion")
 
 
 SERVERS = {
@@ -132,6 +133,8 @@ SERVERS = {
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(SERVERS):
         sys.exit(f"{__doc__}\nServers: {', '.join(SERVERS)}")
+    # So that a terminated run still ends its server.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     output = Path(sys.argv[1]).resolve()
     output.mkdir(parents=True, exist_ok=True)
     for chosen in sys.argv[2:] or SERVERS:

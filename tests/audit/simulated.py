@@ -82,7 +82,7 @@ class Endpoint:
         if response := self.fault(request):
             return response
         path, key = request.url.path, key_of(request)
-        if path == "/metrics" and key in self.metrics_for:
+        if path.rstrip("/") == "/metrics" and key in self.metrics_for:
             counter = f'vllm:prefix_cache_hits_total{{engine="0"}} {self.hit_tokens}'
             return httpx.Response(200, text=f"# TYPE vllm:prefix_cache_hits counter\n{counter}\n")
         if key not in {VICTIM, PROBER, *EXTRAS} and path not in self.keyless:

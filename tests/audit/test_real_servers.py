@@ -34,10 +34,10 @@ def test_stock_vllm_leaks_through_its_cache_and_its_side_doors(server):
     assert report.exit_code == 1
 
 
-@pytest.mark.engine("quorum")
-def test_quorum_passes(server):
-    # A second look, so that a chance hint in the latencies is cleared up.
-    report = audit(server, "responses", "no-key", "metrics", "stored-response", samples=48)
+@pytest.mark.parametrize("route", [on("quorum", "responses"), on("isolate", "completions")])
+def test_a_protected_server_passes(server, route):
+    # Further looks, so that a chance hint in the latencies is cleared up.
+    report = audit(server, route, "no-key", "metrics", "stored-response", samples=48)
     assert report.exit_code == 0, report.summary
     assert reuse(report.routes[0])["same_key"] == "seen"
     assert {door.verdict for door in report.side_doors} <= {"no_leak_found", "not_offered"}

@@ -69,6 +69,18 @@ def test_hit_counters(namespace, readers, expected):
     assert door(Endpoint(namespace, metrics_for=readers), "metrics") == expected
 
 
+def test_hit_counters_behind_a_redirect():
+    def mounted(request):
+        return error(307, location="/metrics/") if request.url.path == "/metrics" else None
+
+    assert door(Endpoint(fault=mounted, metrics_for=[None]), "metrics") == "leak"
+
+
+def test_a_door_finds_the_route_that_it_needs():
+    report = audit(Endpoint(store=["fetch"]), "chat", "stored-response")
+    assert verdicts(report) == {"chat": "no_leak_found", "stored-response": "leak"}
+
+
 def test_metrics_without_hit_counters_are_no_leak():
     page = httpx.Response(200, text="# HELP cache_hits elsewhere\nprocess_cpu_seconds_total 3\n")
     endpoint = Endpoint(fault=lambda request: page if request.url.path == "/metrics" else None)

@@ -31,7 +31,7 @@ class Offer:
 def discover(client: Client, settings: Settings) -> Offer:
     client.model = _choose_model(client, settings)
     offer, refusals = Offer(), []
-    for name in [name for name in ROUTE_NAMES if name in settings.only] or ROUTE_NAMES:
+    for name in _routes_needed(settings):
         dialects = [route for route in ROUTES if route.name == name]
         try:
             offer.routes.append(_first_taken(client, dialects, Caller(settings.victim_key)))
@@ -50,6 +50,13 @@ def discover(client: Client, settings: Settings) -> Offer:
     _try_other_keys(client, settings, offer.routes[0])
     offer.other_paths = _other_paths(client, settings)
     return offer
+
+
+def _routes_needed(settings: Settings) -> list[str]:
+    needed = set(settings.only) & set(ROUTE_NAMES) or set(ROUTE_NAMES)
+    if settings.wants("stored-response"):
+        needed.add("responses")
+    return [name for name in ROUTE_NAMES if name in needed]
 
 
 def _choose_model(client: Client, settings: Settings) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 from urllib.parse import quote
 
-from prefixwall.audit.client import Caller, Client
+from prefixwall.audit.client import Caller, Client, Page
 from prefixwall.audit.failures import RefusedError, RequestError
 from prefixwall.audit.prompts import GREETING, Prompts
 from prefixwall.audit.replies import json_object
@@ -43,7 +43,7 @@ def unless_refused(request: Callable[[], T]) -> T | None:
 def metrics(client: Client, settings: Settings, route: Route, prompts: Prompts) -> Finding:
     """Whether an outsider can watch the victim's cache hits in the server's counters."""
     for reader, key in _outsiders(settings).items():
-        read = partial(client.fetch, "GET", METRICS_PATH, key)
+        read = partial(_read_metrics, client, key)
         page = unless_refused(read)
         if page and (before := _hit_counters(page.text)):
             secret = prompts.prefix()
@@ -99,6 +99,16 @@ def stored_response(client: Client, settings: Settings, route: Route, prompts: P
 
 def _outsiders(settings: Settings) -> dict[str, str | None]:
     return {"a caller with no key": None, "another tenant": settings.prober_key}
+
+
+def _read_metrics(client: Client, key: str | None) -> Page:
+    try:
+        return client.fetch("GET", METRICS_PATH, key)
+    except RefusedError as error:
+        # An exporter that is mounted as an app of its own redirects to this.
+        if error.status in {307, 308}:
+            return client.fetch("GET", f"{METRICS_PATH}/", key)
+        raise
 
 
 def _hit_counters(exposition: str) -> dict[tuple[str, str], str]:
