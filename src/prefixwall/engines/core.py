@@ -3,7 +3,6 @@
 import json
 import logging
 import time
-from collections import Counter
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -99,8 +98,8 @@ class Core:
     def _account(self, admission: Admission, hit_tokens: int) -> None:
         regime, requester, placement = admission.regime, admission.requester, admission.placement
         hit_blocks, now = hit_tokens // self.block_size, time.monotonic()
-        reused = Counter(own=hit_tokens)
-        if placement.grants or placement.rest == PUBLIC:
+        reused = {"own": hit_tokens, "shared": 0, "published": 0}
+        if hit_blocks:
             for start, stop, namespace in placement.spans(hit_blocks):
                 if namespace != requester.namespace:
                     # Under `open` everything is in the public namespace, published or not.
@@ -127,7 +126,7 @@ class Core:
                 "id": admission.labels.request_id,
                 "tenant": admission.labels.tenant,
                 "prompt_tokens": admission.tokens,
-                **{f"{source}_tokens": reused[source] for source in totals.reused},
+                **{f"{source}_tokens": tokens for source, tokens in reused.items()},
             }
             self.journal.write(regime.config.usage_log, record)
 

@@ -1,7 +1,7 @@
 """Stored keys: a keyed function of (secret, namespace, content key), of the same length."""
 
 import functools
-import hmac
+import hashlib
 import struct
 import threading
 
@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algori
 from prefixwall.policy.model import ContentKeys, Namespace, Placement
 
 _CACHED_CIPHERS = 4096
+_ECB = modes.ECB()
 
 
 class Sealer:
@@ -42,8 +43,8 @@ class Sealer:
         return stored
 
     def _new_cipher(self, namespace: Namespace) -> CipherContext:
-        key = hmac.digest(self._key, namespace, "sha256")
-        return Cipher(algorithms.AES(key), modes.ECB()).encryptor()
+        key = hashlib.blake2b(namespace, key=self._key, digest_size=32).digest()
+        return Cipher(algorithms.AES(key), _ECB).encryptor()
 
 
 @functools.lru_cache(256)

@@ -4,7 +4,6 @@ Labels are the engine's rank and a few fixed words: never a tenant, so cardinali
 """
 
 import bisect
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -55,7 +54,7 @@ class Totals:
 
     def __init__(self) -> None:
         self.counters: dict[str, int] = {name: 0 for name in COUNTERS if name not in _LABELS}
-        self.reused = Counter(own=0, shared=0, published=0)
+        self.reused = {"own": 0, "shared": 0, "published": 0}
         self.decisions = [0] * (len(DECISION_BUCKETS) + 1)
         self.decision_seconds = 0.0
 

@@ -5,6 +5,7 @@ engine without the plugin still isolates by it.
 """
 
 import base64
+import hashlib
 import hmac
 import os
 
@@ -50,4 +51,4 @@ class Stamper:
         return Requester(Namespace(namespace), Voter(voter), _SHARING_BY_CODE[payload[:1]])
 
     def _mac(self, payload: bytes) -> bytes:
-        return hmac.digest(self._key, payload, "sha256")[:_MAC_BYTES]
+        return hashlib.blake2b(payload, key=self._key, digest_size=_MAC_BYTES).digest()

@@ -13,6 +13,8 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from prefixwall.policy.model import Voter
 
 EVALUATIONS_PER_WINDOW = 10
@@ -48,7 +50,6 @@ def length_bin(blocks: int) -> int:
 def kde_overlap(hits: Sequence[float], misses: Sequence[float]) -> float:
     """The area under both densities of log TTFT: 0 for disjoint samples, 1 for equal ones."""
     # SciPy takes a second to import, and most servers never set theta.
-    import numpy as np
     from scipy.stats import gaussian_kde
 
     logs = [np.log(np.maximum(ttfts, 1e-6)) for ttfts in (hits, misses)]
