@@ -106,9 +106,10 @@ def test_a_live_config_keeps_its_last_good_version_and_its_secret(config):
     live = LiveConfig(config)
     first = live.current
 
-    config.write_text('publish = ["late.json"]')
-    live.refresh()
-    assert (live.broken, live.current) == (True, first)
+    for broken in ("", 'publish = ["late.json"]'):
+        config.write_text(broken)
+        live.refresh()
+        assert (live.broken, live.current) == (True, first)
 
     config.with_suffix(".secret").write_bytes(os.urandom(32))
     config.with_name("late.json").write_text('{"prompt": "Hello"}')

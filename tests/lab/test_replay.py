@@ -84,12 +84,13 @@ def test_votes_end_with_the_window_however_time_is_written(hits, moments):
         gzip.compress(CSV.encode()),
         "\ufeff" + CSV.replace("\n", "\r\n"),
         "Export of March\n\nUser ID;Sentence;\n" + "".join(f" {t} ;{p};\n;;\n" for t, p in PROMPTS),
+        CSV.replace(",s", ", s").replace(',"', ', "'),
         "prompt\ttenant\n" + "".join(f"{p}\t{t}\n" for t, p in PROMPTS),
         lines({"user": t, "prompt": p} for t, p in PROMPTS),
         lines({"Tenant": t, "body": {"prompt": [p]}} for t, p in PROMPTS).replace("\n", "\r\n\r\n"),
         json.dumps([{"metadata": {"user_id": t}, "prompt": p} for t, p in PROMPTS], indent=2),
     ],
-    ids=["csv", "gzip", "windows", "spreadsheet", "tabs", "log", "wrapped log", "array"],
+    ids=["csv", "gzip", "windows", "spreadsheet", "padded", "tabs", "log", "wrapped log", "array"],
 )
 def test_every_form_of_the_same_traffic_gives_the_same_result(hits, content):
     # Each prompt has three whole blocks, and only its last token differs.
@@ -128,12 +129,13 @@ def test_each_human_turn_of_a_sharegpt_conversation_is_a_chat_request(replay):
         (CSV + "ann,a secret, unquoted", "line 7: 3 cells under 2 columns"),
         (CSV + ",secret", "line 7: no tenant field"),
         (CSV + 'ann,"secret', "line 7: broken CSV"),
+        ("user,prompt,time\nann,secret,46082.41667", "line 2: the timestamp looks like"),
         ("name,words\nann,secret\n", "needs a tenant column"),
         (CSV.encode("utf-16"), "not UTF-8"),
         (gzip.compress(HASHES.encode())[:-9], "cut short"),
         ("user,prompt\n", "holds no requests"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_broken_trace_is_named_without_quoting_it_and_loses_nothing(
     replay, tmp_path, content, message

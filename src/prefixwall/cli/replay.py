@@ -79,8 +79,8 @@ def replay(
                 replay_report.REPORT_SIZES if page else (),
                 write_hit if lines else None,
             )
-            if not result.requests:
-                raise PrefixWallError(f"{trace}: holds no requests.")
+            if not result.blocks:
+                raise PrefixWallError(f"{trace}: holds no requests that fill a whole block.")
             block_bytes = kv_bytes_per_token and kv_bytes_per_token * (
                 result.block_size or block_size
             )

@@ -14,7 +14,8 @@ from prefixwall.identity.directory import Directory
 from prefixwall.identity.publications import Publication, read_publication
 from prefixwall.identity.secret import Secret, load_secret
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.2
+_RETRY_SECONDS = 5
 
 logger = logging.getLogger("prefixwall")
 
@@ -31,6 +32,9 @@ class Deployment:
     @property
     def config(self) -> Config:
         return self.directory.config
+
+
+Apply = Callable[[Deployment, Deployment], Awaitable[None]]
 
 
 def config_version(text: str) -> str:
@@ -57,19 +61,31 @@ class LiveConfig:
         self.broken = False
         self._seen: object = None
 
-    async def follow(self, apply: Callable[[Deployment, Deployment], Awaitable[None]]) -> None:
+    async def follow(self, apply: Apply) -> None:
         """Runs until cancelled. `apply(old, new)` is called once `new` is in force."""
+        # Apart, so that a revocation never waits for a busy engine to take an earlier change.
+        await asyncio.gather(self._watch(), self._keep_applied(apply))
+
+    async def _watch(self) -> None:
+        state = None
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            # Half of a file can be valid and say less, so wait until it has stopped changing.
+            before, state = state, await asyncio.to_thread(self._state_of_files)
+            if state == before != self._seen:
+                await asyncio.to_thread(self.refresh)
+
+    async def _keep_applied(self, apply: Apply) -> None:
         applied = self.current
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            await asyncio.to_thread(self.refresh)
             if (latest := self.current) is not applied:
                 try:
                     await apply(applied, latest)
                     applied = latest
                 except Exception as error:
                     logger.error("Could not apply the new config (%r); trying again.", error)
-                    await asyncio.sleep(10 * POLL_SECONDS)
+                    await asyncio.sleep(_RETRY_SECONDS)
 
     def refresh(self) -> None:
         if (state := self._state_of_files()) == self._seen:
@@ -77,6 +93,8 @@ class LiveConfig:
         self._seen = state
         try:
             loaded = load_deployment(self.path, self.current.directory.secret)
+            if loaded.version == config_version(""):
+                raise PrefixWallError(f"{self.path}: the file is empty. Write it again.")
         except Exception as error:
             cause = error if isinstance(error, PrefixWallError) else type(error).__name__
             logger.error("The last good config stays in force. %s", cause)

@@ -2,14 +2,16 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 
-from prefixwall.lab.traces.model import TENANT_FIELDS, RecordError, plain_name
+from prefixwall.lab.traces.model import TENANT_FIELDS, TIME_FIELDS, RecordError, plain_name
 
 PROMPT_COLUMNS = ("prompt", "sentence", "text", "message", "question", "input")
 
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
+_SERIAL_DATE = re.compile(r"[45]\d{4}\.\d{4,}")
 
 
 class Table:
@@ -21,10 +23,11 @@ class Table:
         csv.field_size_limit(max_cell)
 
     def __iter__(self) -> Iterator[dict[str, str]]:
-        separator, names = self._find_header()
+        separator, names, padded = self._find_header()
         prompt = next(name for name in PROMPT_COLUMNS if name in names)
+        rows = csv.reader(self._lines, delimiter=separator, skipinitialspace=padded, strict=True)
         try:
-            for cells in csv.reader(self._lines, delimiter=separator, strict=True):
+            for cells in rows:
                 if not any(map(str.strip, cells)) or list(map(plain_name, cells)) == names:
                     continue
                 if any(map(str.strip, cells[len(names) :])) or len(cells) <= names.index(prompt):
@@ -33,12 +36,17 @@ class Table:
                         f"column, and put prompts that hold {separator!r} in double quotes"
                     )
                 row = dict(zip(names, cells, strict=False))
+                if any(_SERIAL_DATE.fullmatch(row.get(name, "")) for name in TIME_FIELDS):
+                    raise RecordError(
+                        "the timestamp looks like a spreadsheet's date. Write ISO 8601"
+                    )
                 # Spreadsheets change the line ends inside cells too.
                 yield row | {"prompt": row[prompt].replace("\r\n", "\n")}
         except csv.Error as error:
             raise RecordError(f"broken CSV ({error}). Check its quotes") from None
 
-    def _find_header(self) -> tuple[str, list[str]]:
+    def _find_header(self) -> tuple[str, list[str], bool]:
+        """The separator, the column names, and whether a space follows each separator."""
         for line in itertools.islice(self._lines, _LINES_ABOVE_HEADER):
             for separator in _SEPARATORS:
                 cells = next(
@@ -46,9 +54,10 @@ class Table:
                 )
                 names = list(map(plain_name, cells))
                 if set(names) & set(PROMPT_COLUMNS) and set(names) & set(self._tenant_columns):
-                    return separator, names
+                    return separator, names, f"{separator} " in line
         raise RecordError(
-            "neither JSON nor a CSV header up to here. A CSV trace needs a tenant column "
+            "no CSV header up to here, and JSON must start with { or [. A CSV trace needs a tenant "
+            "column "
             f"({', '.join(self._tenant_columns)}, or one named with --tenant-field) and a prompt "
             f"column ({', '.join(PROMPT_COLUMNS)})"
         )
