@@ -36,7 +36,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
     word = _event({"index": 0, "delta": {"content": "word "}}, None)
-    for _ in range(body["max_tokens"]):
+    for _ in range(body.get("max_tokens") or body["max_completion_tokens"]):
         await response.write(word)
         await asyncio.sleep(body.get("pause", 0))
     await response.write(_event(CHOICE | {"delta": {}}, usage) + b"data: [DONE]\n\n")
