@@ -66,7 +66,7 @@ def stock(folder: Path) -> None:
 def delayed(folder: Path) -> None:
     command = serve_command(SMALL_MODEL, SMALL_MODEL_FLAGS, None)
     with local_server(command, folder / "delayed.log") as server:
-        for delay in (0, 300):
+        for delay in (0, 120):
             with delaying_relay(server.url, delay / 1000) as url:
                 flags = ("--only", "completions", "--prompt-tokens", "40", "--samples", "384")
                 audit(folder, f"delayed-{delay}ms", url, ANY_KEYS, LEAK, *flags)
