@@ -108,7 +108,7 @@ def test_serve_refuses_before_it_loads_a_model(config):
         ({"VLLM_USE_RUST_FRONTEND": "1"}, "0.35.0", False, "no middleware"),
         ({"VLLM_PLUGINS": "other"}, "0.35.0", False, "engine half"),
         ({}, "0.36.0rc1", False, "--salt-only"),
-        ({}, "0.30.0", True, "known bugs"),
+        ({}, "0.31.0", True, "known bugs"),
     ],
 )
 def test_environment_and_release(env, version, salt_only, reason):

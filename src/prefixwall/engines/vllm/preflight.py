@@ -95,8 +95,8 @@ def parse_release(version: str) -> tuple[int, int]:
 
 def _release(version: str, salt_only: bool) -> Finding:
     release, subject = parse_release(version), f"vLLM {version}"
-    if release < switches.OLDEST_WITH_SOUND_SALTS:
-        return Finding(Status.REFUSED, subject, "has known bugs in cache_salt. Upgrade it.")
+    if release < switches.OLDEST_SUPPORTED:
+        return Finding(Status.REFUSED, subject, "has known bugs that lose a salt. Upgrade it.")
     if salt_only:
         return Finding(Status.PROTECTED, subject, "is isolated by a salt for each cache scope.")
     if switches.OLDEST_SUPPORTED <= release <= switches.NEWEST_SUPPORTED:
