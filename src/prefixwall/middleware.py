@@ -1,7 +1,9 @@
 """The class for vLLM's `--middleware` flag: prefixwall.middleware.PrefixWall."""
 
 import asyncio
+import atexit
 import logging
+import sys
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -54,7 +56,10 @@ class PrefixWall:
         except Exception as error:
             if not isinstance(error, PrefixWallError):
                 logging.getLogger("prefixwall").exception("An error ended the start-up checks.")
-            return {"type": "lifespan.startup.failed", "message": f"prefixwall: {error}"}
+            reason = f"prefixwall: {error}"
+            # vLLM's shutdown prints tracebacks of its own, so say it again as the last line.
+            atexit.register(print, reason, file=sys.stderr)
+            return {"type": "lifespan.startup.failed", "message": reason}
         self._front = front
         self._following = asyncio.create_task(front.follow_config())
         return None

@@ -30,12 +30,11 @@ FLAGS = [
 @pytest.fixture(scope="session")
 def official(tmp_path_factory):
     """The environment with our wheel in it, and its packages from before."""
-    environment = Environment(tmp_path_factory.mktemp("official"), f"vllm=={VERSION}")
+    environment = Environment.cached(f"vllm-{VERSION}", "--exact", f"vllm=={VERSION}")
     before, dist = environment.packages(), tmp_path_factory.mktemp("dist")
     uv("build", "--wheel", "--out-dir", dist, ROOT, cwd=dist)
-    environment.install(*dist.glob("*.whl"))
-    yield environment, before
-    shutil.rmtree(environment.folder)
+    environment.install("--reinstall-package=prefixwall", *dist.glob("*.whl"))
+    return environment, before
 
 
 def own_command_line(environment, rig, *flags, env=None):

@@ -56,9 +56,11 @@ class NoKernelsWorker(WorkerBase):
         computed = {request.req_id: request.num_computed_tokens for request in new}
         computed |= dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         ids = list(step.num_scheduled_tokens)
+        order = {"req_ids": ids}
+        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
+            order["req_id_to_index"] = {name: index for index, name in enumerate(ids)}
         self._output = ModelRunnerOutput(
-            req_ids=ids,
-            req_id_to_index={name: index for index, name in enumerate(ids)},
+            **order,
             sampled_token_ids=[
                 [TOKEN] * (computed[name] + tokens >= self._prompt_lengths[name])
                 for name, tokens in step.num_scheduled_tokens.items()

@@ -7,6 +7,7 @@ from pathlib import Path
 from prefixwall.engines.vllm import stock, switches
 from prefixwall.engines.vllm.launch import vllm_version
 from prefixwall.engines.vllm.preflight import Finding, Status, inspect_launch
+from prefixwall.errors import PrefixWallError
 from prefixwall.identity.config import Config
 from prefixwall.identity.live import load_deployment
 from prefixwall.policy.model import PolicyName
@@ -22,7 +23,10 @@ def review(config_path: Path, arguments: Sequence[str], salt_only: bool) -> list
     # Parsing loads the plugin, which has no work here.
     os.environ.pop(switches.CONFIG_VARIABLE, None)
     stock.assume_a_platform()
-    args = stock.parse(arguments[2:] if own_command else arguments)
+    try:
+        args = stock.parse(arguments[2:] if own_command else arguments)
+    except (ValueError, TypeError) as error:
+        raise PrefixWallError(f"vLLM rejects this command line: {error}") from None
     findings = list(inspect_launch(args, env, version, config, salt_only))
     if own_command and switches.MIDDLEWARE not in args.middleware:
         text = f"runs without PrefixWall. Add --middleware {switches.MIDDLEWARE}."

@@ -1,26 +1,41 @@
-"""`vllm serve`, called through its own parser and command.
+"""`vllm serve`, in two steps, so that its parsed flags can be checked in between.
 
-The `vllm` executable looks itself up by distribution name, which fails on builds that go by
-another. Run as a module, this file serves with no protection: the baseline of demos and benchmarks.
+Both go through vLLM's own entry point, since the helpers behind it move between releases. Run as
+a module, this file serves with no protection: the baseline of the benchmarks.
 """
 
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from importlib import metadata
+from unittest.mock import patch
+
+from prefixwall.errors import PrefixWallError
 
 
 def parse(arguments: Sequence[str]) -> Namespace:
-    from vllm import logger
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    if "--omni" in arguments:
+        raise PrefixWallError("--omni hands over to another server, which is not protected.")
 
-    cli_env_setup()
-    parser = FlexibleArgumentParser(prog="prefixwall")
-    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    args: Namespace = parser.parse_args(["serve", *arguments])
-    logger.configure_logging_from_args(args)
-    return args
+    import vllm
+    from vllm.entrypoints.cli.main import main
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    parsed: list[Namespace] = []
+    installed = metadata.version
+
+    def version(name: str) -> str:
+        # vLLM looks itself up by distribution name, which fails on builds that go by another.
+        return str(vllm.__version__) if name == "vllm" else installed(name)
+
+    with (
+        patch.object(sys, "argv", ["vllm", "serve", *arguments]),
+        patch.object(metadata, "version", version),
+        patch.object(ServeSubcommand, "cmd", staticmethod(parsed.append)),
+    ):
+        main()
+    parsed[0].dispatch_function = ServeSubcommand.cmd
+    return parsed[0]
 
 
 def assume_a_platform() -> None:
@@ -33,11 +48,7 @@ def assume_a_platform() -> None:
 
 
 def run(args: Namespace) -> None:
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-
-    command = ServeSubcommand()
-    command.validate(args)
-    command.cmd(args)
+    args.dispatch_function(args)
 
 
 if __name__ == "__main__":
