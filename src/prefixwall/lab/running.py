@@ -54,7 +54,7 @@ def rig_running(
     """With `settings` of None the server is stock vLLM, which ignores the rig's keys."""
     require_engine()
     with contextlib.ExitStack() as stack:
-        for ending in (signal.SIGTERM, signal.SIGHUP):
+        for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, ending, signal.signal(ending, _interrupt))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="prefixwall-")))
         rig, log = Rig(folder, tenants), folder / "server.log"
