@@ -1,1 +1,4 @@
-"""PrefixWall closes the prefix-cache leak between tenants and keeps the reuse."""
+"""PrefixWall closes the prefix-cache leak between tenants and keeps the reuse.
+
+The only public Python name is `prefixwall.middleware.PrefixWall`.
+"""
