@@ -12,8 +12,6 @@ from prefixwall.errors import PrefixWallError
 
 # Tracebacks with locals would print keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(audit)
-app.command()(gateway)
 
 
 @app.callback()
@@ -29,6 +27,8 @@ app.command()(keys.rotate)
 app.command()(remote.publish)
 app.command()(remote.unpublish)
 app.command()(remote.purge)
+app.command()(audit)
+app.command()(gateway)
 app.command()(replay.replay)
 app.add_typer(bench.app, name="bench")
 

@@ -28,7 +28,7 @@ SaltOnlyOption = Annotated[
 def serve(
     context: typer.Context, configs: ConfigsOption = None, salt_only: SaltOnlyOption = False
 ) -> None:
-    """Serve a model with tenants' prompts protected: serve MODEL [any `vllm serve` flag]."""
+    """Serve a model with tenants' prompts protected. Takes MODEL and any `vllm serve` flag."""
     from prefixwall.engines.vllm import launch
 
     config, arguments = _split(configs, context.args)
@@ -40,8 +40,9 @@ def serve(
 def check(
     context: typer.Context, configs: ConfigsOption = None, salt_only: SaltOnlyOption = False
 ) -> None:
-    """List what a config and a command line protect: check [vllm serve] MODEL [flags].
+    """List what a config and a command line protect.
 
+    Takes the arguments of `serve`, or a whole `vllm serve` command line.
     Exits with 1 if the server would refuse to start, or would run without PrefixWall.
     """
     from rich.console import Console
