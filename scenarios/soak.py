@@ -92,9 +92,10 @@ def soak_server(flags, minutes=10):
             for minute in range(1, minutes + 1):
                 asyncio.run(one_minute(rig, minute))
                 processes = [parent, *parent.children(recursive=True)]
-                sizes.append(sum(process.memory_info().rss for process in processes) / MIB)
+                each = [round(process.memory_info().rss / MIB) for process in processes]
+                sizes.append(sum(each))
                 charged = rig.metric("prefixwall_ledger_bytes") / MIB
-                print(f"minute {minute}: {sizes[-1]:.0f} MiB resident, {charged:.1f} MiB charged")
+                print(f"minute {minute}: {each} MiB resident, {charged:.1f} MiB charged")
             time.sleep(5)
             names = (
                 "vllm:num_requests_running",

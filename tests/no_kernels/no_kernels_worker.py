@@ -50,6 +50,8 @@ class NoKernelsWorker(WorkerBase):
         self._prompt_lengths = {}
 
     def execute_model(self, step):
+        for name in step.finished_req_ids:
+            self._prompt_lengths.pop(name, None)
         new = step.scheduled_new_reqs
         self._prompt_lengths |= {request.req_id: len(request.prompt_token_ids) for request in new}
         running = step.scheduled_cached_reqs
