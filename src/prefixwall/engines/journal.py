@@ -30,9 +30,6 @@ class Journal:
         except queue.Full:
             self.dropped += 1
 
-    def flush(self) -> None:
-        self._queue.join()
-
     def _drain(self) -> None:
         while True:
             path, record = self._queue.get()
@@ -47,5 +44,3 @@ class Journal:
                 if path not in self._failing:
                     self._failing.add(path)
                     logger.error("Dropping records for %s: %s", path, error.strerror)
-            finally:
-                self._queue.task_done()
