@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.audit_servers import CLEAN, LEAK, PREFIXWALL, audit
 from prefixwall import SMALL_MODEL
-from prefixwall.config.editing import add_keys
 from prefixwall.lab.local_server import SMALL_MODEL_FLAGS, local_server, serve_command
 from testbed import sglang
+from testbed.configs import add_keys
 
 ENVIRONMENT = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", **sglang.ENV}
 

@@ -126,10 +126,9 @@ SERVERS = {
     "delayed": delayed,
     "llama": llama,
     "uncached": uncached,
-    "quorum": walled("quorum", CLEAN),
     "isolate": walled("isolate", CLEAN),
     "selective": walled("selective", LEAK, "--only", "completions"),
-    "quorum-collusion": walled("quorum", LEAK, "--only", "pooled-guess", accounts=4),
+    "isolate-collusion": walled("isolate", CLEAN, "--only", "pooled-guess", accounts=4),
 }
 
 if __name__ == "__main__":

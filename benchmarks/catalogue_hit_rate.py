@@ -1,6 +1,6 @@
 """The hit rate of `prefixwall init`'s config beside the stock engine's, with no real model.
 
-./run python -m benchmarks.catalogue_hit_rate DATA [--history N] [--requests N]
+./run python -m benchmarks.catalogue_hit_rate DATA [--history N] [--requests N] [--midnight]
                                               [--engine vllm|sglang] [any flag of the engine's]
 
 DATA is a folder with text/system-prompts.jsonl, whose lines have a "system", and
@@ -9,6 +9,8 @@ text/questions.jsonl, whose lines have a "prompt".
 Half of the tenants send the history, and the operator approves all that it suggests. The measured
 requests come from all tenants. Each setup gets the same ones, in order, into an empty cache that
 never fills. Every request opens a new conversation, so only its system prompt can hit.
+
+With --midnight the template prints the date, which changes half-way through the measured requests.
 """
 
 import argparse
@@ -26,6 +28,7 @@ from prefixwall import SMALL_MODEL
 from prefixwall.lab.local_server import local_server, serve_command
 from prefixwall.lab.managed_server import ManagedServer
 from testbed import sglang
+from testbed.environments import ROOT
 from testbed.servers import NO_KERNELS
 from tests.commands import prefixwall
 
@@ -44,6 +47,8 @@ SGLANG_FLAGS = (
     *(*sglang.TINY_MODEL, "--context-length=8192", "--max-running-requests=4"),
     f"--max-total-tokens={CACHE_BLOCKS * BLOCK_TOKENS}",
 )
+# Long enough for half of the measured requests.
+DAY_SECONDS = 30
 STOCK, ISOLATED, APPROVED = "stock", "init, before approval", "init, after approval"
 
 
@@ -105,19 +110,39 @@ def send(client, keys, requests):
     return usages
 
 
+def dated_template(folder):
+    """The tests' template, with a longer day."""
+    source = (ROOT / "tests" / "engines" / "contract" / "dated.jinja").read_text()
+    (template := folder / "dated.jinja").write_text(source.replace("// 15", f"// {DAY_SECONDS}"))
+    return f"--chat-template={template}"
+
+
+def send_across_midnight(client, keys, requests):
+    """The second half begins at the stroke of midnight, so any delay in following it counts."""
+    usages, half = [], len(requests) // 2
+    for part in (requests[:half], requests[half:]):
+        time.sleep(DAY_SECONDS - time.time() % DAY_SECONDS)
+        day = time.time() // DAY_SECONDS
+        usages += send(client, keys, part)
+        assert time.time() // DAY_SECONDS == day, "that took over a day; lower --requests"
+    return usages
+
+
 def operate(config, *arguments):
     result = prefixwall(*arguments, "--config", config)
     assert result.code == 0, result.err
     return result.out
 
 
-def measure(folder, history, measured, engine, flags):
-    config, usages = folder / "prefixwall.toml", {}
+def measure(folder, history, measured, engine, flags, midnight):
+    config, usages, send_measured = folder / "prefixwall.toml", {}, send
+    if midnight:
+        flags, send_measured = [*flags, dated_template(folder)], send_across_midnight
     operate(config, "init")
     admin = ManagedServer(folder, TENANTS)
     keys = admin.tenant_keys
     with serving(folder, None, engine, flags) as (_, client):
-        usages[STOCK] = send(client, keys, measured)
+        usages[STOCK] = send_measured(client, keys, measured)
     computed = sum(usage.prompt_tokens for usage in usages[STOCK])
     assert computed < CACHE_BLOCKS * BLOCK_TOKENS, "the cache would fill; lower --requests"
     with serving(folder, config, engine, flags) as (admin.url, client):
@@ -126,12 +151,12 @@ def measure(folder, history, measured, engine, flags):
         # Listed now, so that the measured requests suggest nothing that is approved.
         suggested = json.loads(operate(config, "prefixes", "list", "--json"))
         admin.purge()
-        usages[ISOLATED] = send(client, keys, measured)
+        usages[ISOLATED] = send_measured(client, keys, measured)
         for entry in suggested:
             operate(config, "prefixes", "approve", entry["id"])
         time.sleep(SETTLE_SECONDS)
         admin.purge()
-        usages[APPROVED] = send(client, keys, measured)
+        usages[APPROVED] = send_measured(client, keys, measured)
     return usages, len(suggested)
 
 
@@ -171,6 +196,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--history", type=int, default=4000)
     parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--midnight", action="store_true")
     parser.add_argument("--engine", choices=["vllm", "sglang"], default="vllm")
     args, flags = parser.parse_known_args()
     try:
@@ -178,7 +204,9 @@ def main():
     except OSError as error:
         parser.error(f"{error.filename}: {error.strerror}")
     with tempfile.TemporaryDirectory() as folder:
-        usages, approved = measure(Path(folder), history, measured, args.engine, flags)
+        usages, approved = measure(
+            Path(folder), history, measured, args.engine, flags, args.midnight
+        )
     raise SystemExit(0 if report(history, measured, usages, approved) else 1)
 
 

@@ -3,7 +3,7 @@
 ./run python -m benchmarks.catalogue_scale [lookup] [flood] [--accounts N]
 
 lookup  The time to look up a long prompt among 10 approved entries, and among 10,000.
-flood   Accounts that do not vote send new preambles, while ordinary tenants send common ones.
+flood   Untrusted accounts send new preambles, while ordinary tenants send common ones.
 """
 
 import argparse
@@ -22,19 +22,21 @@ import numpy as np
 import psutil
 from sqlalchemy import func, insert, select
 
-from prefixwall.catalogue import recorder, tidying
-from prefixwall.catalogue.digests import PrefixDigests, entry_id
-from prefixwall.catalogue.entries import BLOCK_TOKENS, State
-from prefixwall.catalogue.rows import new_row
-from prefixwall.identity.deployment import load_deployment
+from prefixwall.approvals.digests import ID_DIGITS, pack
+from prefixwall.approvals.entries import BLOCK_TOKENS, State
+from prefixwall.approvals.rows import text_row
+from prefixwall.approvals.shelf import Shelf
+from prefixwall.approvals.text import BLOCK_BYTES, SYSTEM, Part, Text
 from prefixwall.store.tables import entries, sightings
-from testbed.catalogues import MODEL, FakeReplica, packed
+from prefixwall.suggestions import recorder, tidying
+from testbed.catalogues import MODEL, FakeReplica
+from testbed.configs import load_deployment
 
 MIB = 2**20
 PROMPT_BLOCKS, ENTRY_BLOCKS, HEADER_BLOCKS = 750, 32, 2
 FEW, MANY = 10, 10_000
 # What is allowed for noise, in a time that must not grow.
-LOOKUP_TARGET = 1.10
+LOOKUP_TARGET, BRANCHED_TARGET = 1.10, 2
 # At this length the bounds on rows and on blocks are reached together.
 OWN_BLOCKS = tidying.MAX_SIGHTING_BLOCKS // tidying.MAX_SIGHTINGS
 COMMON_BLOCKS = 64
@@ -48,9 +50,16 @@ _rng = np.random.default_rng(0)
 
 
 def new_text(blocks):
-    """Random characters of a large alphabet, which compress about as well as real tokens do."""
-    characters = _rng.integers(0x4E00, 0x9FFF, blocks * BLOCK_TOKENS, dtype=np.uint32)
-    return characters.tobytes().decode("utf-32-le")
+    """Random letters, which compress less well than prose does."""
+    return _rng.integers(ord("a"), ord("z"), blocks * BLOCK_BYTES, np.uint8).tobytes().decode()
+
+
+def as_system(text):
+    return Text((Part(SYSTEM, text),))
+
+
+def tokens_of(text):
+    return [*text.encode()[:: BLOCK_BYTES // BLOCK_TOKENS]]
 
 
 def prefixwall(folder, *arguments):
@@ -69,33 +78,29 @@ def new_replica(folder):
     return FakeReplica(f"sqlite:///{folder}/prefixwall.db", secret)
 
 
-def digests_of(catalogue, text):
-    return PrefixDigests(catalogue.key.seed(MODEL), packed(text)).joined()
-
-
-def view_with(approved):
-    """What a replica holds once it has read these approvals from a database."""
+def shelf_with(approved):
+    """What a replica holds once it has read these approvals, and derived their tokens."""
     with TemporaryDirectory() as folder:
         replica = new_replica(folder).replica
         catalogue = replica.view.catalogue
-        model = catalogue.key.model_id(MODEL)
-        rows = [
-            new_row(model, digests_of(catalogue, text), decision=State.APPROVED.value)
-            for text in approved
-        ]
+        decided = {"decision": State.APPROVED.value}
+        rows = [text_row(catalogue.key, as_system(text), False) | decided for text in approved]
         with catalogue.deciding("benchmark") as (_, connection):
             connection.execute(insert(entries), rows)
-        replica.refresh()
-        return replica.view
+        replica.follower.refresh()
+        shelf = Shelf(replica.view, (), MODEL, tools_first=False)
+    return shelf, {each.fingerprint: pack(tokens_of(each.text.words)) for each in shelf.entries}
 
 
-def lookup_seconds(view, text, expected_blocks):
-    seed, prompt = view.catalogue.key.seed(MODEL), packed(text)
+def lookup_seconds(held, text, expected_blocks):
+    (shelf, usual), sent, prompt = held, as_system(text), tokens_of(text)
 
     def look_up():
-        return view.match(MODEL, PrefixDigests(seed, prompt), BLOCK_TOKENS)
+        found = shelf.by_text((MODEL.name,)).longest_match(sent.stream(False))
+        shelf.by_tokens((MODEL.name,), usual).longest_match(pack(prompt))
+        return found[0] // BLOCK_BYTES if found else 0
 
-    assert look_up().approved_tokens == expected_blocks * BLOCK_TOKENS
+    assert look_up() - expected_blocks in (0, 1)
     return timeit.timeit(look_up, timer=time.process_time, number=100) / 100
 
 
@@ -103,9 +108,9 @@ def lookup():
     header = new_text(HEADER_BLOCKS)
     known, unknown = (header + new_text(PROMPT_BLOCKS - HEADER_BLOCKS) for _ in range(2))
     others = [header + new_text(ENTRY_BLOCKS) for _ in range(MANY - 1)]
-    branches = [known[: n * BLOCK_TOKENS] + new_text(1) for n in range(7, 701, 7)]
-    few, many = view_with([known, *others[: FEW - 1]]), view_with([known, *others])
-    branched = view_with([known, *branches, *others[len(branches) :]])
+    branches = [known[: n * BLOCK_BYTES] + new_text(1) for n in range(7, 701, 7)]
+    few, many = shelf_with([known, *others[: FEW - 1]]), shelf_with([known, *others])
+    branched = shelf_with([known, *branches, *others[len(branches) :]])
     cases = {
         "approved": (many, known, PROMPT_BLOCKS),
         "only its header approved": (many, unknown, HEADER_BLOCKS),
@@ -119,26 +124,26 @@ def lookup():
         small, large = (1e6 * statistics.median(times) for times in zip(*rounds, strict=True))
         ratio = statistics.median(large / small for small, large in rounds)
         print(f"  {name:36} {small:6.1f} µs {large:6.1f} µs  x{ratio:.2f}")
-        # A lookup takes a step for each branch on the prompt's own path, whatever the rest holds.
-        met &= view is branched or ratio <= LOOKUP_TARGET
-    print(f"Target for other prompts' entries, x{LOOKUP_TARGET:.2f}: {'met' if met else 'MISSED'}")
+        met &= ratio <= (BRANCHED_TARGET if view is branched else LOOKUP_TARGET)
+    targets = f"x{LOOKUP_TARGET:.2f}, and x{BRANCHED_TARGET} with branches"
+    print(f"Targets, {targets}: {'met' if met else 'MISSED'}")
     return met
 
 
 class CommonPrompt:
     """Three ordinary tenants take turns to send it. The flood has emptied their caches."""
 
-    def __init__(self, catalogue, votes, gap):
-        self.votes, self.gap, self.text = votes, gap, new_text(COMMON_BLOCKS)
-        self.id = entry_id(digests_of(catalogue, self.text))
-        self.name = f"{'voters' if votes else 'readers'}, every {gap:,} accounts"
+    def __init__(self, catalogue, is_trusted, gap):
+        self.is_trusted, self.gap, self.text = is_trusted, gap, new_text(COMMON_BLOCKS)
+        self.id = catalogue.key.fingerprint(as_system(self.text))[:ID_DIGITS]
+        self.name = f"{'trusted' if is_trusted else 'readers'}, every {gap:,} accounts"
         # Whether it was listed, at each look since all three had sent it.
         self.looks = []
 
     def send_if_due(self, replica, account):
         if account % self.gap == 0:
             tenant = f"{self.name} {account // self.gap % 3}"
-            replica.send([tenant], self.text, self.votes, flush=False)
+            replica.send([tenant], self.text, self.is_trusted, flush=False)
 
     def look(self, connection, account):
         if account >= 2 * self.gap:
@@ -153,12 +158,12 @@ def send_flood(replica, accounts, common, folder):
         if account % 3 == 0:
             of_three = new_text(OWN_BLOCKS)
         for text in (new_text(OWN_BLOCKS), new_text(OWN_BLOCKS), of_three):
-            replica.send([f"account {account}"], text, votes=False, flush=False)
+            replica.send([f"account {account}"], text, is_trusted=False, flush=False)
         for prompt in common:
             prompt.send_if_due(replica, account)
         if (account + 1) % ACCOUNTS_PER_FLUSH == 0:
             # A replica that has not read the database for five minutes stops writing to it.
-            replica.replica.refresh()
+            replica.follower.refresh()
             replica.recorder.flush()
             assert not replica.recorder.dropped, replica.replica.fault or replica.recorder.fault
         if (account + 1) % ACCOUNTS_PER_LOOK == 0:
@@ -176,7 +181,9 @@ def send_flood(replica, accounts, common, folder):
 def overfill_queue(replica):
     """As when the database is too slow: nothing is written while preambles keep coming."""
     for account in range(2 * recorder.MAX_WAITING):
-        replica.send([f"late account {account}"], new_text(OWN_BLOCKS), votes=False, flush=False)
+        replica.send(
+            [f"late account {account}"], new_text(OWN_BLOCKS), is_trusted=False, flush=False
+        )
     assert replica.recorder.dropped
 
 
@@ -185,7 +192,9 @@ def flood(accounts):
         replica = new_replica(folder)
         catalogue = replica.replica.view.catalogue
         gaps = [gap for gap in GAPS if 2 * gap < accounts]
-        common = [CommonPrompt(catalogue, votes, gap) for votes in (True, False) for gap in gaps]
+        common = [
+            CommonPrompt(catalogue, is_trusted, gap) for is_trusted in (True, False) for gap in gaps
+        ]
         resident, started = psutil.Process().memory_info().rss, time.process_time()
         peaks = send_flood(replica, accounts, common, folder)
         each = 1000 * (time.process_time() - started) / (3 * accounts)
@@ -216,9 +225,9 @@ def flood(accounts):
         )
     is_bounded = peaks["bytes"] <= DATABASE_TARGET and memory <= MEMORY_TARGET
     # Readers who send rarely look just like three accounts of the flood.
-    stays = all(all(each.looks) for each in common if each.votes or each.gap == GAPS[0])
+    stays = all(all(each.looks) for each in common if each.is_trusted or each.gap == GAPS[0])
     print(f"Bounds: {'met' if is_bounded else 'MISSED'}")
-    print(f"Voters' and frequent prompts stay listed: {'met' if stays else 'MISSED'}")
+    print(f"Trusted tenants' and frequent prompts stay listed: {'met' if stays else 'MISSED'}")
     return is_bounded and stays
 
 

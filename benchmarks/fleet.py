@@ -28,7 +28,7 @@ from typing import NamedTuple
 import aiohttp
 
 from prefixwall import SMALL_MODEL
-from prefixwall.catalogue.entries import State
+from prefixwall.approvals.entries import State
 from prefixwall.config.schema import DEFAULT_TENANT_HEADER
 from prefixwall.lab.local_server import free_port, local_server
 from prefixwall.lab.managed_server import sum_of_metric

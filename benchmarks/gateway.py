@@ -17,8 +17,9 @@ from tempfile import TemporaryDirectory
 import aiohttp
 import psutil
 
-from prefixwall.config.editing import add_key, edit
+from prefixwall.config.editing import edit
 from prefixwall.lab.local_server import LocalServer, local_server
+from testbed.configs import add_key
 from testbed.environments import litellm
 
 MODEL = "gpt-6-sol"

@@ -3,8 +3,8 @@
 ./run python -m benchmarks.large_bodies [ours] [vllm]
 
 ours  The default: the gateway and the server's guard, each before an application that does no work.
-vllm  Stock vLLM and `prefixwall serve` in turn, without kernels. The bodies name an unknown model,
-      so vLLM parses and validates them but tokenizes nothing.
+vllm  Stock vLLM and `prefixwall serve` side by side, without kernels, measured in alternate rounds.
+      The bodies name an unknown model, so vLLM parses and validates them but tokenizes nothing.
 
 A figure is the slowest small request while one body is served, less the median at rest.
 """
@@ -16,7 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,11 +27,11 @@ from starlette.responses import JSONResponse
 
 from benchmarks import idle_upstream
 from prefixwall import SMALL_MODEL
-from prefixwall.config.editing import add_keys, edit
+from prefixwall.config.editing import edit
 from prefixwall.http.body_limits import MAX_CONTAINERS, MAX_ITEMS
 from prefixwall.http.guard import Guard
-from prefixwall.identity.deployment import load_deployment
 from prefixwall.lab.local_server import local_server, serve_command
+from testbed.configs import add_keys, load_deployment
 from testbed.environments import ROOT
 from testbed.guards import guard_rules
 from testbed.servers import NO_KERNELS
@@ -40,6 +40,7 @@ from testbed.servers import NO_KERNELS
 SIZE = 32 * 2**20 - 200
 ITEMS, CONTAINERS = MAX_ITEMS - 10, MAX_CONTAINERS - 10
 PAUSE_SECONDS = 0.005
+ROUNDS = 7
 
 
 def body(value: str, field: str = "prompt") -> bytes:
@@ -62,7 +63,7 @@ BODIES: dict[str, Callable[[], bytes]] = {
     "2 million token ids": lambda: body(array("12345", ITEMS)),
     "2 million keys": lambda: body(members(ITEMS), "metadata"),
     "200,000 objects": lambda: body(array('{"role":"user"}', CONTAINERS), "messages"),
-    # The slowest two that are still parsed on the event loop.
+    # The slowest two that are parsed on the gateway's event loop.
     "256 KiB of long integers": lambda: body(array("9" * 4000, 65)),
     "7,900 floats": lambda: body(array("1.2345678912345678e-200", 7900)),
     "over: 5 million token ids": lambda: body(array("12345", SIZE // 6)),
@@ -151,15 +152,26 @@ def ours() -> None:
 
 def vllm() -> None:
     flags = ["--block-size=32", "--max-model-len=2048", "--enforce-eager", "--no-async-scheduling"]
-    delays = []
-    with deployment() as (config, keys):
+    with deployment() as (config, keys), ExitStack() as running:
+        urls = {}
         for title, used in (("Stock vLLM", None), ("prefixwall serve", config)):
-            command = serve_command(SMALL_MODEL, flags, used)
-            with local_server(command, config.with_name("vllm.log"), NO_KERNELS) as server:
-                delays.append(measure(title, server.url, "/v1/completions", keys, FOR_VLLM, 404))
-    print("\nAdded delay with PrefixWall, over stock vLLM's")
+            command, log = serve_command(SMALL_MODEL, flags, used), config.with_name(f"{title}.log")
+            urls[title] = running.enter_context(local_server(command, log, NO_KERNELS)).url
+        rounds = [
+            [
+                measure(title, url, "/v1/completions", keys, FOR_VLLM, 404)
+                for title, url in urls.items()
+            ]
+            for _ in range(ROUNDS)
+        ]
+    print(f"\nAdded delay, as medians of {ROUNDS} rounds")
     for name in FOR_VLLM:
-        print(f"  {name:26} {delays[1][name] / delays[0][name]:.2f}")
+        stock, walled = (statistics.median(each[side][name] for each in rounds) for side in (0, 1))
+        ratios = sorted(each[1][name] / each[0][name] for each in rounds)
+        print(
+            f"  {name:26} stock {stock:4.0f} ms, PrefixWall {walled:4.0f} ms, ratio "
+            f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        )
 
 
 def serve_guard(config: Path, host: str, port: int) -> None:

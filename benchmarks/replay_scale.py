@@ -17,10 +17,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from prefixwall.core.rule import PolicyName
 from testbed.environments import ROOT
 
 SPEED_TARGET, REPORT_TARGET, MEMORY_TARGET_MB = 5, 2, 500
 CACHE = ("--cache-blocks", "50000")
+# By name, so that another commit replays the same ones.
+POLICIES = [f"--policy={policy}" for policy in PolicyName]
 CUSTOMERS, AGENTS, FREE_SHARE, TRAFFIC_SECONDS = 300, 6, 0.1, 4 * 3600
 
 
@@ -62,7 +65,7 @@ def write_trace(path, requests):
 
 def measure(label, trace, *flags, source=ROOT / "src"):
     """CPU seconds, peak megabytes, and each policy's hits."""
-    command = [sys.executable, "-m", "prefixwall", "replay", trace, "--json", *flags]
+    command = [sys.executable, "-m", "prefixwall", "replay", trace, "--json", *POLICIES, *flags]
     with tempfile.TemporaryFile() as output:
         env = os.environ | {"PYTHONPATH": str(source)}
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL, env=env)

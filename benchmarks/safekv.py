@@ -6,6 +6,7 @@ named, all four run. The model reads all the text, so they take minutes.
 
 import argparse
 import functools
+import itertools
 import json
 import random
 import statistics
@@ -19,14 +20,13 @@ from transformers import AutoTokenizer
 
 from benchmarks.safekv_secrets import SECRETS
 from prefixwall import SMALL_MODEL
+from prefixwall.core.rule import Namespace, PolicyName, Requester, Sharing
 from prefixwall.lab import strategies
 from prefixwall.lab.bench import safekv_probes
-from prefixwall.policy.cache_model import CacheModel
-from prefixwall.policy.model import Namespace, PolicyName, PolicySettings, Requester, Sharing, Voter
-from prefixwall.policy.wall import Wall
-from prefixwall.replay.safekv.classifier import PII_MODEL, Classifier
-from prefixwall.replay.safekv.patterns import PATTERNS
-from prefixwall.replay.safekv.rules import SafeKV
+from prefixwall.lab.safekv.classifier import PATTERNS, PII_MODEL, Classifier
+from prefixwall.lab.safekv.rules import SafeKV
+from prefixwall.replay.wall import Wall
+from prefixwall.reporting.cache_model import CacheModel
 
 BLOCK = 16
 TENANTS, SYSTEM_PROMPTS, REQUESTS, CONVERSATIONS = 20, 12, 120, 30
@@ -38,6 +38,8 @@ class Request(NamedTuple):
     requester: Requester
     tokens: list[int]
     keys: list[bytes]
+    # The whole blocks before the first question.
+    preamble: int
 
 
 def column(file, name):
@@ -66,13 +68,21 @@ def conversations(text):
                 yield chat["id"], turns
 
 
-def request_of(tokenizer, tenant, messages):
+def tokens_of(tokenizer, messages):
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    tokens = tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def request_of(tokenizer, tenant, messages):
+    tokens = tokens_of(tokenizer, messages)
     blocks = [tokens[stop - BLOCK : stop] for stop in range(BLOCK, len(tokens) + 1, BLOCK)]
     name = strategies.chain([tenant])[0][:16]
-    requester = Requester(Namespace(name), Voter(name), Sharing.FULL)
-    return Request(requester, tokens, strategies.chain(blocks))
+    requester = Requester(Namespace(name), name, Sharing.FULL)
+    system = [message for message in messages[:1] if message["role"] == "system"]
+    openings = (tokens_of(tokenizer, [*system, {"role": "user", "content": end}]) for end in "ab")
+    same = (a == b == c for a, b, c in zip(tokens, *openings, strict=False))
+    preamble = sum(itertools.takewhile(bool, same)) // BLOCK
+    return Request(requester, tokens, strategies.chain(blocks), preamble)
 
 
 def play(requests, place):
@@ -83,13 +93,17 @@ def play(requests, place):
         placement = place(request)
         seconds.append(time.process_time() - began)
         reusable = (len(request.tokens) - 1) // BLOCK
-        hits += cache.serve(request.requester.voter, request.keys, placement, reusable).blocks
+        hits += cache.serve(request.requester.sender, request.keys, placement, reusable).blocks
     return hits / sum(len(request.keys) for request in requests), seconds
 
 
-def under_policy(requests, policy):
-    wall = Wall(policy, PolicySettings(), 0)
-    return play(requests, lambda request: wall.place(request.requester, request.keys, 0))
+def under_policy(requests, policy, approves=False):
+    """With `approves`, every preamble is approved before the first request."""
+    wall = Wall(policy)
+    return play(
+        requests,
+        lambda each: wall.place(each.requester, each.keys, 0, approved=each.preamble * approves),
+    )[0]
 
 
 def under_safekv(requests, rules):
@@ -103,7 +117,9 @@ def reuse(text, model):
         length = statistics.fmean(len(request.tokens) for request in requests)
         print(f"{workload.__name__}: {len(requests)} requests of {length:.0f} tokens on average")
         for policy in PolicyName:
-            print(f"  {policy:34} {under_policy(requests, policy)[0]:.1%}")
+            print(f"  {policy:34} {under_policy(requests, policy):.1%}")
+        approved = under_policy(requests, PolicyName.ISOLATE, approves=True)
+        print(f"  {'isolate, every preamble approved':34} {approved:.1%}")
 
         classifier = Classifier(model)
         remembering = safekv_probes.Remembering(classifier)
@@ -113,14 +129,10 @@ def reuse(text, model):
         print(f"  {'SafeKV':34} {hit_rate:.1%}\n  {'SafeKV, closed for good':34} {closed:.1%}")
 
         mean = statistics.fmean(seconds)
-        quorum = statistics.median(
-            statistics.fmean(under_policy(requests, PolicyName.QUORUM)[1]) for _ in range(9)
-        )
         print(
             f"  CPU time for a request: SafeKV {1e3 * mean:.0f} ms, median "
             f"{1e3 * statistics.median(seconds):.0f}, of which patterns "
-            f"{1e3 * costs['pattern_seconds'] / len(requests):.2f}; quorum {1e6 * quorum:.1f} us; "
-            f"ratio {mean / quorum:,.0f}\n  {costs}"
+            f"{1e3 * costs['pattern_seconds'] / len(requests):.2f}\n  {costs}"
         )
 
 

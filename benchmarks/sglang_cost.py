@@ -17,10 +17,9 @@ import numpy as np
 
 from benchmarks.timed_tree.timed_tree import METHODS
 from prefixwall import SMALL_MODEL
-from prefixwall.config.editing import set_keys
 from prefixwall.lab.bench import throughput
-from prefixwall.lab.bench.cpu_time import descendants
 from prefixwall.lab.bench.setup import Setup
+from prefixwall.lab.bench.throughput import descendants
 from prefixwall.lab.local_server import local_server
 from prefixwall.lab.managed_server import ManagedServer
 from testbed import sglang
@@ -35,8 +34,6 @@ def target(protected, flags, tree_totals):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         admin = ManagedServer(folder, CONCURRENCY)
-        # Every request votes, which is the costliest path.
-        set_keys(admin.config, votes_per_branch=10**9, ledger_tenants=CONCURRENCY)
         totals = np.memmap(folder / "totals", np.int64, "w+", shape=len(METHODS))
         path = os.pathsep.join([sglang.ENV["PYTHONPATH"], str(TIMING_PLUGIN)])
         env = sglang.ENV | {"PYTHONPATH": path, "TREE_TOTALS": totals.filename}
@@ -64,7 +61,7 @@ def main():
     stock_tree, our_tree = np.zeros((2, len(METHODS)), np.int64)
     arms = {
         "stock": lambda: target(False, flags, stock_tree),
-        "quorum": lambda: target(True, flags, our_tree),
+        "isolate": lambda: target(True, flags, our_tree),
     }
     throughput.report(setup, throughput.measure_over_starts(setup, arms, sizes, args.starts), sizes)
     requests = args.starts * (args.rounds + throughput.WARM_UP_ROUNDS) * args.requests

@@ -1,7 +1,7 @@
 """Memory and lost requests under long load.
 
-python -m benchmarks.soak policy
-python -m benchmarks.soak server|stock [--minutes N] [vLLM flags]
+python -m benchmarks.soak policy [--policy NAME]
+python -m benchmarks.soak server|stock [--policy NAME] [--minutes N] [vLLM flags]
 """
 
 import argparse
@@ -20,15 +20,14 @@ from scipy import stats
 from prefixwall import SMALL_MODEL
 from prefixwall.config.editing import set_keys
 from prefixwall.config.schema import Config
-from prefixwall.identity.stamps import Stamper
+from prefixwall.core.rule import PolicyName, Stamp
+from prefixwall.core.settings import EngineSettings
+from prefixwall.engines.engine_half import EngineHalf
 from prefixwall.lab.client import ask, new_client
 from prefixwall.lab.local_server import SMALL_MODEL_FLAGS, local_server, serve_command
 from prefixwall.lab.managed_server import ManagedServer
 from prefixwall.lab.strategies import chain
 from prefixwall.replay.traces.model import requester_of
-from prefixwall.runtime.admission import Admitter
-from prefixwall.runtime.engine_settings import EngineSettings
-from prefixwall.runtime.labels import Labels
 
 TENANTS = 1000
 MIB = 2**20
@@ -47,27 +46,28 @@ def growth(sizes):
     return stats.theilslopes(sizes[middle:]).slope * middle
 
 
-def soak_policy(requests=10**6):
+def soak_policy(policy, requests=10**6):
     config = Config.model_validate({"ledger_memory": "64MiB", "window": "10s"})
-    engine_settings, rng = EngineSettings(config, os.urandom(32), os.urandom(32)), random.Random(0)
-    admitter, stamper = Admitter(engine_settings, 16, 1), Stamper(engine_settings.stamp_key)
-    stamps = [stamper.sign(requester_of(str(number))) for number in range(TENANTS)]
+    settings = EngineSettings(os.urandom(32), os.urandom(32), policy, config.selective_settings())
+    half, rng = EngineHalf(settings, 16, 1), random.Random(0)
+    # Half of each opening is approved.
+    stamps = [Stamp(requester_of(str(n)), 8 * 16, str(n), policy=policy) for n in range(TENANTS)]
     openings = [chain([number] * 16) for number in range(200)]
     sizes = []
     for number in range(1, requests + 1):
         tail = rng.randbytes(32 * rng.randint(1, 16))
         keys = rng.choice(openings) + [tail[at : at + 32] for at in range(0, len(tail), 32)]
-        tenant = rng.randrange(TENANTS)
-        admission = admitter.admit(stamps[tenant], keys, 16 * len(keys) + 1, Labels(str(tenant)))
-        admission.cipher.seal_prompt(admission.placement, keys)
-        admitter.first_output(admission, 0)
+        signed = half.stamper.sign(rng.choice(stamps), str(number))
+        admission = half.admit(half.stamper.verify(signed, str(number)), keys, 16 * len(keys) + 1)
+        half.cipher.seal_prompt(admission.placement, keys)
+        half.first_output(admission, 0)
         if number % (requests // 20) == 0:
             sizes.append(psutil.Process().memory_info().rss / MIB)
-            charged = admitter.snapshot()["ledger_bytes"] / MIB
+            charged = half.stats().get("ledger_bytes", 0) / MIB
             print(f"{number:>9,} requests: {sizes[-1]:.0f} MiB resident, {charged:.0f} MiB charged")
-    totals = admitter.snapshot()
-    print({name: totals[name] for name in ("requests", "refused_entries", "errors")})
-    return totals["errors"] == 0 and growth(sizes) < FLAT_MIB
+    totals = half.stats()
+    print({name: totals.get(name, 0) for name in ("requests", "refused_entries", "errors")})
+    return not totals.get("errors") and growth(sizes) < FLAT_MIB
 
 
 async def mixed_load(admin, seconds, outcomes, seed):
@@ -105,7 +105,7 @@ def resident_mib(parent):
     return sizes
 
 
-def soak_server(protected, minutes, flags):
+def soak_server(protected, policy, minutes, flags):
     outcomes, sizes, seconds = Counter(), defaultdict(list), 60 * minutes / SAMPLES
 
     async def one_stretch(admin, sample):
@@ -114,7 +114,7 @@ def soak_server(protected, minutes, flags):
 
     with tempfile.TemporaryDirectory() as folder:
         admin = ManagedServer(Path(folder), TENANTS)
-        set_keys(admin.config, ledger_memory="6MiB", window=3 * seconds)
+        set_keys(admin.config, policy=policy, ledger_memory="6MiB", window=3 * seconds)
         config = admin.config if protected else None
         command = serve_command(SMALL_MODEL, [*SMALL_MODEL_FLAGS, *flags], config)
         with local_server(command, Path(folder) / "log", SERVER_ENV) as server:
@@ -153,12 +153,13 @@ def is_flat(sizes):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("what", choices=["policy", "server", "stock"])
+    parser.add_argument("--policy", type=PolicyName, choices=PolicyName, default="isolate")
     parser.add_argument("--minutes", type=float, default=10)
     options, flags = parser.parse_known_args()
     if not 0 < options.minutes < float("inf"):
         parser.error("--minutes must be above 0")
     if options.what == "policy":
-        passed = soak_policy()
+        passed = soak_policy(options.policy)
     else:
-        passed = soak_server(options.what == "server", options.minutes, flags)
+        passed = soak_server(options.what == "server", options.policy, options.minutes, flags)
     sys.exit(0 if passed else "The soak failed.")

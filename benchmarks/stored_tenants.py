@@ -21,10 +21,10 @@ from prefixwall.config.database import database_url
 from prefixwall.config.keys import digest
 from prefixwall.config.reading import load_config
 from prefixwall.config.schema import Config
-from prefixwall.identity.deployment import LiveDeployment
-from prefixwall.identity.directory import Directory
 from prefixwall.lab.local_server import free_port
 from prefixwall.store.database import Database
+from prefixwall.tenants.deployment import LiveDeployment
+from prefixwall.tenants.directory import Directory
 from testbed.gateways import HTTP, mocking, wait_for, write_config
 from testbed.postgresql import running_postgresql
 from testbed.stored_tenants import fill, key_of, name_of

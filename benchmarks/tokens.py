@@ -15,7 +15,7 @@ from prefixwall.config.keys import digest, new_key
 from prefixwall.config.schema import Config
 from prefixwall.config.secret import Secret
 from prefixwall.http.credentials import authenticate
-from prefixwall.identity.directory import Directory
+from prefixwall.tenants.directory import Directory
 from testbed.issuers import AUDIENCE, Signer, write_keys
 
 ISSUER = "https://login.example.com"
@@ -37,12 +37,15 @@ async def measure(algorithm: str, key_file: Path) -> None:
     table = {"issuer": ISSUER, "audience": AUDIENCE, "tenant_claim": "org", "user_claim": "sub"}
     config = {
         "tenants": {f"t{number}": {"keys": [digest(key)]} for number, key in enumerate(keys)},
-        "issuers": {"login": table | {"jwks_file": key_file}},
+        "issuers": {"login": table | {"jwks_file": key_file, "require": {"scope": "llm"}}},
     }
     directory = Directory(Config.model_validate(config), Secret(b"s" * 32))
     rounds = []
     for turn in range(ROUNDS):
-        tokens = [signer.sign(ISSUER, org=f"org_{n}", sub=f"u{turn}") for n in range(CREDENTIALS)]
+        tokens = [
+            signer.sign(ISSUER, org=f"org_{n}", sub=f"u{turn}", scope="llm")
+            for n in range(CREDENTIALS)
+        ]
         rounds.append([await seconds_each(directory, each) for each in (keys, tokens, tokens)])
     key, first, repeat = map(statistics.median, zip(*rounds, strict=True))
     print(

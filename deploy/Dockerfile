@@ -1,7 +1,7 @@
 # From the repository's root:
-#   docker build -f deploy/Dockerfile -t prefixwall:0.1.0 .
-#   docker build -f deploy/Dockerfile -t prefixwall-gateway:0.1.0 --target gateway .
-ARG VLLM_VERSION=0.35.0
+#   docker build -f deploy/Dockerfile -t prefixwall:0.2.0 .
+#   docker build -f deploy/Dockerfile -t prefixwall-gateway:0.2.0 --target gateway .
+ARG VLLM_VERSION=0.36.0
 
 FROM python:3.12-slim-bookworm AS gateway
 

@@ -13,8 +13,8 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} runs an engine without PrefixWall."
       - alert: PrefixWallScrapeFailed
-        # The name of your scrape job must contain "prefixwall".
-        expr: up{job=~".*prefixwall.*"} == 0
+        # The name of your scrape job must contain "prefixwall". The Helm chart sets `ready`.
+        expr: up{job=~".*prefixwall.*", ready!="false"} == 0
         for: 5m
         labels: { severity: critical }
         annotations:
@@ -24,7 +24,7 @@ groups:
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} refuses its config, so revoked keys may still work. See its log."
+          summary: "{{ $labels.instance }} refuses its config, so revoked keys may still work, or its upstream refuses it. See its log."
       - alert: PrefixWallErrors
         expr: increase(prefixwall_errors_total[10m]) > 0
         labels: { severity: warning }
@@ -40,17 +40,28 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A tenant seems to probe {{ $labels.instance }}. Search its log for probing_suspected."
+      - alert: PrefixWallUserChurn
+        expr: increase(prefixwall_user_churn_alerts_total[15m]) > 0
+        labels: { severity: info }
+        annotations:
+          summary: "A client of {{ $labels.instance }} seems to name a new user in each request, and loses hits. Search its log for user_churn_suspected."
       - alert: PrefixWallRecordsDropped
         expr: increase(prefixwall_dropped_records_total[10m]) > 0
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} cannot write usage or trace records."
+      # The next three can fire only under policy selective.
       - alert: PrefixWallLedgerFull
         expr: rate(prefixwall_refused_entries_total[1h]) > 0.1 * rate(prefixwall_requests_total[1h])
         for: 1h
         labels: { severity: info }
         annotations:
           summary: "A full ledger costs {{ $labels.instance }} hits. Raise ledger_memory or ledger_tenants."
+      - alert: PrefixWallLendingStopped
+        expr: prefixwall_lending_stopped == 1
+        labels: { severity: info }
+        annotations:
+          summary: "An owner's rules were tightened, so {{ $labels.instance }} lends no blocks until its window ends."
       - alert: PrefixWallSuspended
         expr: prefixwall_activator_suspended == 1
         for: 15m
@@ -80,6 +91,13 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} shares nothing, as it cannot read its catalogue. Expect more prefill."
+      - alert: PrefixWallEntriesStopped
+        # Every replica gives the same count, so a job has one alert.
+        expr: max by (job) (prefixwall_stopped_entries) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Public entries of {{ $labels.job }} have stopped matching. `prefixwall prefixes list` says why."
       - alert: PrefixWallPreamblesUncounted
         expr: rate(prefixwall_catalogue_uncounted_total[15m]) > 0
         for: 30m

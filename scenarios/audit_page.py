@@ -17,7 +17,8 @@ import httpx
 
 from prefixwall.audit.reports.page import render_page
 from prefixwall.lab.local_server import free_port
-from testbed.simulated_endpoint import EXTRAS, Endpoint, audit, error
+from testbed.counting_endpoint import Counting
+from testbed.simulated_endpoint import EXTRAS, audit, error
 
 MARKUP = "</dd><script>alert(1)</script><img src=x onerror=alert(2)>"
 FLAGS = ["--headless", "--disable-gpu", "--disable-background-networking", "--no-first-run"]
@@ -34,12 +35,12 @@ INSPECT = """return {
 
 
 def hostile_report() -> str:
-    endpoint = Endpoint(
-        lambda key, path, body: "unsalted" if path == "/invocations" else key,
+    endpoint = Counting(
+        3,
+        namespace=lambda key, path, body: "unsalted" if path == "/invocations" else key,
         fault=lambda request: error(500, MARKUP) if request.url.path == "/metrics" else None,
         models=[MARKUP],
         noise_ms=40,
-        quorum=3,
     )
     return render_page(audit(endpoint, extra_keys=EXTRAS[:2]))
 

@@ -2,24 +2,25 @@
 
 import pytest
 
-from prefixwall.lab.bench import engine_cost
+from prefixwall.lab.bench.engine_cost import CASES, time_requests
 
 
 @pytest.mark.parametrize(
-    ("case", "voters", "shared_blocks", "published_tokens"),
+    ("case", "published_tokens", "ledger_blocks"),
     [
-        ("new prompt", 3, 0, 0),
-        ("new prompt, new tenant", 8, 0, 0),
-        ("shared prompt", 3, 4, 0),
-        ("half shared", 3, 2, 0),
-        (engine_cost.RECOMMENDED, 0, 0, 8 * 32),
+        ("nothing approved", 0, None),
+        ("half approved", 8 * 32, None),
+        ("all approved", 8 * 64, None),
+        ("half approved, new tenant", 8 * 32, None),
+        ("selective, new prompt", 0, 8 * 4),
     ],
 )
 def test_each_timed_request_is_of_the_kind_that_its_case_names(
-    case, voters, shared_blocks, published_tokens
+    case, published_tokens, ledger_blocks
 ):
-    totals = engine_cost.time_requests(case, tokens=64, count=5).totals
+    totals = time_requests(CASES[case], tokens=64, count=5).totals
 
-    assert (totals["ledger_tenants"], totals["shared_blocks"]) == (voters, shared_blocks)
     assert totals["reused_tokens"]["published"] == published_tokens
-    assert totals["unstamped_requests"] == totals["refused_votes"] == totals["errors"] == 0
+    assert totals.get("ledger_blocks") == ledger_blocks
+    assert totals["requests"] == 8
+    assert not totals.keys() & {"unstamped_requests", "errors"}

@@ -11,10 +11,11 @@ from copy import copy
 import pytest
 
 from prefixwall import SMALL_MODEL
-from prefixwall.config.editing import add_key, set_keys
+from prefixwall.config.editing import set_keys
 from prefixwall.config.keys import Role
 from prefixwall.lab.local_server import serve_command
 from prefixwall.lab.managed_server import ManagedServer
+from testbed.configs import add_key
 from testbed.fixtures import OWN
 from testbed.servers import BLOCK, FLAGS, NO_KERNELS, fresh_text, fresh_tokens, running
 from tests.commands import prefixwall
@@ -102,9 +103,9 @@ class Fleet:
         return [replica.admin.metric(name) for replica in self.replicas]
 
     @contextlib.contextmanager
-    def under_quorum(self):
+    def under_selective(self):
         for replica in self.replicas:
-            replica.admin.configure(policy="quorum")
+            replica.admin.configure(policy="selective")
         try:
             yield
         finally:
@@ -170,13 +171,14 @@ def test_an_approval_and_a_withdrawal_reach_both_in_time(fleet):
     assert fleet.shared_blocks(preamble, earlier_senders=0) == [0, 0]
 
 
-def test_a_denial_reaches_both_in_time_and_stops_quorum(fleet):
+def test_a_denial_reaches_both_in_time_and_stops_selective(fleet):
     entry = fleet.suggest(preamble := new_preamble())
-    with fleet.under_quorum():
-        assert fleet.shared_blocks(preamble, earlier_senders=3) == [BLOCKS, BLOCKS]
+    with fleet.under_selective():
+        assert fleet.shared_blocks(preamble) == [BLOCKS, BLOCKS]
 
         fleet.decide("deny", entry)
         assert fleet.shared_blocks(preamble, earlier_senders=0) == [0, 0]
+    fleet.decide("withdraw", entry)
 
 
 def test_usage_lines_name_the_entry(fleet):
@@ -240,16 +242,18 @@ def test_replicas_serve_through_an_outage_and_recover(fleet, postgresql, fault):
 def test_decisions_outlast_a_restart_and_a_change_of_policy(fleet):
     approved, denied, undecided = (new_preamble() for _ in range(3))
     fleet.approved(approved)
-    fleet.decide("deny", fleet.suggest(denied))
+    fleet.decide("deny", denial := fleet.suggest(denied))
     suggestion = fleet.suggest(undecided)
 
     fleet.start_both()
     assert fleet.entries()[suggestion]["state"] == "suggested"
     assert fleet.shared_blocks(approved) == [BLOCKS, BLOCKS]
-    with fleet.under_quorum():
+    with fleet.under_selective():
         assert fleet.shared_blocks(approved) == [BLOCKS, BLOCKS]
-        assert fleet.shared_blocks(denied, earlier_senders=3) == [0, 0]
-        assert fleet.shared_blocks(undecided, earlier_senders=3) == [BLOCKS, BLOCKS]
+        assert fleet.shared_blocks(denied) == [0, 0]
+        assert fleet.shared_blocks(undecided) == [0, 0]
+        fleet.decide("withdraw", denial)
+        assert fleet.shared_blocks(undecided) == [BLOCKS, BLOCKS]
     assert fleet.shared_blocks(approved) == [BLOCKS, BLOCKS]
 
 
@@ -263,5 +267,5 @@ def test_a_replica_with_another_secret_is_told_so_and_shares_nothing(fleet):
     assert "different secret" in stranger.admin.status()["catalogue"]["fault"]
     assert fleet.metric("prefixwall_catalogue_halted") == [0, 1]
     assert fleet.shared_blocks(preamble) == [BLOCKS, 0]
-    with fleet.under_quorum():
-        assert fleet.shared_blocks(new_preamble(), earlier_senders=3) == [BLOCKS, 0]
+    with fleet.under_selective():
+        assert fleet.shared_blocks(new_preamble()) == [BLOCKS, 0]

@@ -9,9 +9,9 @@ import subprocess
 import httpx
 import pytest
 
-from prefixwall.catalogue.display.report import write_report
-from prefixwall.catalogue.entries import Entry, Model, State
+from prefixwall.approvals.entries import Entry, Model, State
 from prefixwall.lab.local_server import free_port
+from prefixwall.suggestions.display.report import write_report
 from scenarios.audit_page import FLAGS
 from testbed.hostile_text import HOSTILE, MARKUP
 
@@ -24,7 +24,8 @@ INSPECT = """
 document.querySelectorAll('details').forEach(details => details.open = true);
 const found = {
   entries: document.querySelectorAll('.row[id]').length,
-  markupIsText: document.querySelector('pre').innerText.includes(arguments[0]),
+  markupIsText: [...document.querySelectorAll('pre')].some(p => p.innerText.includes(arguments[0])),
+  hasDifferences: document.querySelector('[data-sign="+"]') !== null,
   planted: document.querySelectorAll('script, img, [onerror]').length,
   downloads: performance.getEntriesByType('resource').length,
   overflows: document.documentElement.scrollWidth > document.documentElement.clientWidth,
@@ -55,9 +56,13 @@ def hostile_entries():
                 tokens=16 * len(text),
                 parent=parent and parent.id,
                 tenants=chance.randrange(3, 500),
-                voting_tenants=chance.randrange(4),
+                trusted_tenants=chance.randrange(4),
                 saved_tokens=10**9 // (number + 1),
                 text=text,
+                name=HOSTILE if number % 7 == 1 else "",
+                only=(HOSTILE,) if number % 11 == 1 else (),
+                is_token_entry=number % 13 == 1,
+                stopped="its template refuses it" if number % 17 == 1 else "",
             )
         )
     return entries
@@ -100,6 +105,7 @@ def test_2000_hostile_entries_stay_readable_text(browser, tmp_path):
         assert found == {
             "entries": 2000,
             "markupIsText": True,
+            "hasDifferences": True,
             "planted": 0,
             "downloads": 0,
             "overflows": False,

@@ -52,6 +52,7 @@ VALUES = {
     "publish": {"weather": json.dumps(body_with(PUBLIC))},
     "monitoring": {"enabled": True},
     "replicas": {
+        "leaveSeconds": 1,
         "args": [*FLAGS, "--no-async-scheduling", "--disable-hybrid-kv-cache-manager"],
         "env": [{"name": name, "value": value} for name, value in LOCAL_ENV.items()],
     },

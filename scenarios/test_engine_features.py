@@ -135,14 +135,13 @@ def stock(feature, tmp_path_factory):
 @pytest.fixture(scope="module")
 def protected(feature, stock, tmp_path_factory):
     with feature.start(tmp_path_factory.mktemp("protected"), protected=True) as server:
-        server.admin.configure(database="sqlite:///catalogue.db")
         yield server
         assert server.admin.metric("prefixwall_errors_total") == 0
 
 
 @pytest.fixture
 def server(protected):
-    protected.admin.start_afresh(policy="quorum", publish=[])
+    protected.admin.start_afresh(policy="isolate", share="preamble", publish=[])
     return protected
 
 
@@ -151,21 +150,32 @@ def test_stock_vllm_leaks_to_a_right_guess(feature, stock):
     assert stock.second_turn[1] >= stock.second_turn[0] > 0
 
 
-@pytest.mark.parametrize("policy", ["quorum", "isolate"])
-def test_the_owner_hits_as_on_stock_and_a_right_guess_does_not(feature, stock, server, policy):
-    server.admin.configure(policy=policy)
-
+def test_the_owner_hits_as_on_stock_and_a_right_guess_does_not(feature, stock, server):
     assert repeat_then_guess(server) == [0, feature.full_hit, 0]
     assert second_turn_then_guess(server) == [stock.second_turn[0], 0]
 
 
-def test_outputs_from_own_and_shared_blocks_equal_stocks(feature, stock, server):
-    owner, voter, *others = server.tenants(4)
+def publish(server, *prompts):
+    """Through the config, whose change is in force only once the prompts are cached."""
+    files = [server.admin.config.with_name(f"public-{n}.json") for n in range(len(prompts))]
+    for file, prompt in zip(files, prompts, strict=True):
+        file.write_text(json.dumps({"model": server.model, "prompt": prompt}))
+    server.admin.configure(publish=[file.name for file in files])
+
+
+@pytest.mark.parametrize("shared", ["published", "lent"])
+def test_outputs_from_own_and_shared_blocks_equal_stocks(feature, stock, server, shared):
+    owner, *others = server.tenants(3)
     wanted = stock.outputs[server.model]
+    if shared == "lent":
+        server.admin.configure(policy="selective", share="prompt")
 
-    replies = [reply(server, key, stock.prompt) for key in (owner, owner, voter, *others)]
+    replies = [reply(server, owner, stock.prompt) for _ in range(2)]
+    if shared == "published":
+        publish(server, stock.prompt)
+    replies += [reply(server, key, stock.prompt) for key in others]
 
-    assert [each.hit for each in replies] == [0, feature.full_hit, 0, *[feature.full_hit] * 2]
+    assert [each.hit for each in replies] == [0, *[feature.full_hit] * 3]
     assert wanted.hit == 0
     assert all(is_same_output(each, wanted) for each in replies)
     assert not is_same_output(stock.other_output, wanted), "a wrong block would go unnoticed"
@@ -177,12 +187,9 @@ def test_outputs_from_own_and_shared_blocks_equal_stocks(feature, stock, server)
         assert 0 < accepted < drafted
 
 
-def test_a_published_prefix_is_shared_and_what_follows_it_is_not(feature, server, tmp_path):
+def test_a_published_prefix_is_shared_and_what_follows_it_is_not(feature, server):
     public, secret = fresh_tokens(LENGTH, extra=0), fresh_tokens(2)
-    (file := tmp_path / "p.json").write_text(
-        json.dumps({"model": server.model, "prompt": [*public, 100]})
-    )
-    server.admin.configure(policy="isolate", publish=[str(file)])
+    publish(server, [*public, 100])
 
     hits = [server.hit(key, public + secret) for key in server.tenants(3)]
 
@@ -204,7 +211,6 @@ def suggestion(catalogue):
 
 
 def test_an_approved_preamble_is_shared(feature, server):
-    server.admin.configure(policy="isolate")
     system = fresh_text(LENGTH * BLOCK)
     assert [chat_hit(server, key, system) for key in server.tenants(3)] == [0, 0, 0]
 
@@ -223,27 +229,39 @@ def test_an_approved_preamble_is_shared(feature, server):
             assert [chat_hit(server, key, system, model=model) for key in keys[:2]] == [0, 0]
 
 
-def test_a_denial_stops_votes_for_the_first_block_of_its_text(feature, server, tmp_path):
+def test_a_denial_stops_its_publication_and_the_lending_of_its_first_block(
+    feature, server, tmp_path
+):
     # The least that can hit. With fine hashes, that is half of one of vLLM's blocks.
-    blocks = 2 if feature.name in ("eagle", "delta-net") else 1
+    least = BLOCK * (2 if feature.name in ("eagle", "delta-net") else 1) + 1
     denied, allowed = fresh_tokens(LENGTH), fresh_tokens(LENGTH)
+    keys = server.tenants(2)
+    server.admin.configure(policy="selective", share="prompt")
+
     with server.admin.catalogue() as catalogue:
         body = {"model": server.model, "prompt": denied}
         catalogue.deny_body(Publication(tmp_path, body), "test")
-    server.admin.wait_for_catalogue()
-    keys = server.tenants(4)
+        server.admin.wait_for_catalogue()
+        assert [server.hit(key, denied[:least]) for key in keys] == [0, 0]
+        publish(server, denied, allowed)
+        hits = [server.hit(*server.tenants(1), each) for each in (denied, allowed)]
+        assert hits == [0, feature.full_hit]
 
-    assert [server.hit(key, denied[: blocks * BLOCK + 1]) for key in keys] == [0] * 4
-    assert [server.hit(key, allowed[: blocks * BLOCK + 1]) for key in keys][-1] > 0
+        (denial,) = (each for each in catalogue.entries() if each.state == "denied")
+        catalogue.withdraw(denial.id, "test")
+    server.admin.wait_for_catalogue()
+    undenied = fresh_tokens(0, least)
+    assert [server.hit(key, undenied) > 0 for key in keys] == [False, True]
 
 
 @pytest.mark.parametrize("feature", ["lora"], indirect=True, scope="module")
-def test_adapters_and_the_base_model_share_neither_blocks_nor_votes(stock, server):
+def test_adapters_and_the_base_model_share_neither_blocks_nor_owners(stock, server):
+    server.admin.configure(policy="selective", share="prompt")
     assert len({tuple(each.tokens) for each in stock.outputs.values()}) == 3
     keys = server.tenants(3)
 
     # After the first model, the same tokens are shared, and also in each tenant's own cache.
     for model, wanted in stock.outputs.items():
         replies = [reply(server, key, stock.prompt, model=model) for key in keys]
-        assert [each.hit for each in replies] == [0, 0, LENGTH]
+        assert [each.hit for each in replies] == [0, LENGTH, LENGTH]
         assert all(is_same_output(each, wanted) for each in replies)

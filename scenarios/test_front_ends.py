@@ -9,9 +9,9 @@ import httpx
 import pytest
 from starlette.responses import JSONResponse
 
-from prefixwall.config.editing import add_key
 from prefixwall.config.keys import Role
 from prefixwall.lab.local_server import free_port, local_server
+from testbed.configs import add_key
 from testbed.environments import ROOT, litellm
 from testbed.gateways import HTTP, mocking, wait_for
 from testbed.servers import BLOCK, fresh_text

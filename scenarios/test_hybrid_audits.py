@@ -8,8 +8,8 @@ import pytest
 from prefixwall.audit.endpoint.routes import ROUTE_NAMES
 from prefixwall.audit.runner import run_audit
 from prefixwall.audit.settings import AuditSettings
-from testbed.servers import BLOCK, fresh_tokens
-from testbed.simulated_endpoint import Transcript, verdicts
+from testbed.servers import BLOCK
+from testbed.simulated_endpoint import Transcript, reuse, verdicts
 
 # Their replies count no cached tokens, and without a model a hit saves no time.
 UNMEASURABLE = {"embeddings", "generative-scoring", "llama-completion"}
@@ -36,20 +36,15 @@ def test_stock_vllm_leaks_on_every_route_and_to_every_probe(server):
 
 @pytest.mark.engine("hybrid")
 def test_each_policy_gets_its_verdict_from_used_accounts(server):
-    # First, because once the anchor is shared even these accounts could vote after it.
-    spent = server.tenants(3)
-    for key in spent * 32:
-        server.hit(key, fresh_tokens(1))
-    assert audit(server, spent, "pooled-guess").exit_code == 3
-
     keys = server.tenants(3)
     clean = audit(server, keys[:2], "completions")
     assert clean.exit_code == 0, clean.summary
     # The second length leaves too little of the model's context for a scaffold of full size.
     for length in (PROMPT_TOKENS, 1096):
         report = audit(server, keys, "pooled-guess", prompt_tokens=length)
-        assert report.collusion.accounts_needed == 2, report.summary
+        assert report.exit_code != 1, report.summary
+        assert reuse(report.collusion.probes[0])["same_key"] == "seen"
 
-    server.admin.configure(policy="selective")
+    server.admin.configure(policy="selective", share="prompt")
     report = audit(server, keys, "completions", "plant-and-read")
     assert verdicts(report) == {"completions": "leak", "plant-and-read": "leak"}

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from prefixwall import SMALL_MODEL
-from prefixwall.config.editing import add_key
 from prefixwall.config.keys import Role
 from prefixwall.http.usage_fields import cached_tokens
 from prefixwall.lab.local_server import free_port, local_server, serve_command
 from prefixwall.lab.managed_server import ManagedServer
 from scenarios.fleets import walled
 from testbed import environments, routers
+from testbed.configs import add_key
 from testbed.gateways import HTTP
 from testbed.servers import BLOCK, ENV, fresh_text
 
@@ -58,7 +58,7 @@ def test_blocks_move_between_servers_and_stay_their_tenants(tmp_path):
         )
         wall = stack.enter_context(walled(tmp_path, router.url, key, {"routing": "tenant"}))
 
-        for policy, leaked in (("quorum", 0), ("open", 2 * BLOCK)):
+        for policy, leaked in (("isolate", 0), ("open", 2 * BLOCK)):
             for server in (prefill, decode):
                 admin.url = server.url
                 admin.configure(policy=policy)

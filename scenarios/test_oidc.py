@@ -2,26 +2,29 @@
 
 import json
 
+import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from prefixwall.config.editing import add_key, edit
+from prefixwall.config.editing import edit
 from prefixwall.config.keys import Role
+from testbed.configs import add_key
 from testbed.gateways import code_of, gateway, wait_for, write_config
 from testbed.issuers import AUDIENCE, Signer
 from testbed.oidc_provider import RealProvider
 from testbed.servers import Server, Servers, fresh_tokens
 from tests.commands import prefixwall
+from tests.tenants.token_worlds import World
 
 ORG = "https://app.example/claims/org.id"
-VOTERS = ("paid-1", "paid-2", "paid-3")
+PAYERS = ("paid-1", "paid-2", "paid-3")
 READERS = ("free-1", "free-2", "free-3")
 CLAIMS = {
     "ann": {ORG: "Zoë & Co/π=="},
     "bob": {ORG: "Zoë & Co/π=="},
     "prober": {ORG: "zoë & co/π=="},
     "namesake": {ORG: "tenant-0"},
-    **{name: {ORG: name, "plan": "paid"} for name in VOTERS},
+    **{name: {ORG: name, "plan": ["member", "paid"]} for name in PAYERS},
     **{name: {ORG: name, "plan": "free"} for name in READERS},
 }
 ANNS_TENANT = "Zo%C3%AB%20%26%20Co/%CF%80=="
@@ -48,7 +51,18 @@ def tokens(provider):
 def issuers(provider):
     table = {"issuer": provider.url, "audience": AUDIENCE, "tenant_claim": ORG}
     table |= {"user_claim": "sub", "tier_claim": "plan", "tiers": {"paid": {"sharing": "full"}}}
-    return {"login": table}
+    return {"login": table | {"require": {"scope": "llm"}}}
+
+
+@pytest.mark.parametrize("algorithm", ["RS256", "EdDSA", "Ed25519"])
+def test_a_providers_token_needs_the_audience_and_the_scope(provider, tmp_path, algorithm):
+    with provider.running(Signer("first", algorithm), Signer("spare", "RS256")):
+        world, token = World(tmp_path, **issuers(provider)["login"]), provider.token("paid-1")
+
+        assert jwt.get_unverified_header(token)["alg"] == algorithm
+        assert world.holder(token).rules.sharing == "full"
+        assert "claim scope lacks" in world.refusal(provider.token("paid-1", scope="mail"))
+        assert "another audience" in world.refusal(provider.token("paid-1", "mail"))
 
 
 def through(wall, server):
@@ -61,7 +75,7 @@ def check_scopes(door, tokens):
     assert door.hit(tokens["prober"], secret, user="ann") == 0
     assert door.hit(tokens["bob"], secret, user="ann") == 0
 
-    # Long enough to be parsed in a worker process.
+    # Long enough for the gateway to parse it in a worker process.
     assert door.hit(tokens["ann"], secret, padding="x" * 300_000) == 2
 
     made = door.post("/v1/responses", tokens["ann"], input="Hi", max_output_tokens=1).json()
@@ -70,12 +84,15 @@ def check_scopes(door, tokens):
     assert statuses == [200, 404]
 
 
-def check_votes(door, tokens):
-    for senders, shared in ((READERS, 0), (VOTERS, 2)):
+def check_lending(admin, door, tokens):
+    """A token's tier decides whether `selective` lends its blocks."""
+    admin.start_afresh(policy="selective", share="prompt")
+    for senders, shared in ((READERS, 0), (PAYERS, 2)):
         prompt = fresh_tokens(2)
         for name in senders * 2:
             door.hit(tokens[name], prompt)
         assert door.hit(tokens["prober"], prompt) == shared
+    admin.configure(policy="isolate")
 
 
 def billed(server):
@@ -95,11 +112,11 @@ def test_stock_vllm_leaks_between_tokens_and_the_gateway_closes_it(
         check_scopes(through(wall, server), tokens)
 
 
-@pytest.mark.engine("quorum")
+@pytest.mark.engine("isolate")
 def test_the_server_isolates_bills_and_rotates_token_tenants(server, provider, tokens):
     server.admin.configure(issuers=issuers(provider), usage_log="usage.jsonl")
     check_scopes(server, tokens)
-    check_votes(server, tokens)
+    check_lending(server.admin, server, tokens)
 
     secret = fresh_tokens(2)
     senders = (server.admin.tenant_keys[0], tokens["namesake"], tokens["ann"], tokens["ann"])
@@ -121,15 +138,16 @@ def test_the_server_isolates_bills_and_rotates_token_tenants(server, provider, t
     assert not any(token.rpartition(".")[2] in log for token in tokens.values())
 
 
-@pytest.mark.engine("quorum")
+@pytest.mark.engine("isolate")
 def test_the_gateway_relays_token_tenants_to_our_server(server, provider, tokens, tmp_path):
     key = add_key(server.admin.config, "edge", Role.GATEWAY)
-    server.admin.configure(usage_log="usage.jsonl")
+    # The server's defaults can only tighten what the gateway asks for.
+    server.admin.configure(usage_log="usage.jsonl", defaults={"sharing": "full"})
     config = write_config(tmp_path, {"listed": {}}, key=key, issuers=issuers(provider))
     with gateway(server.url, "vllm", *config) as wall:
         door = through(wall, server)
         check_scopes(door, tokens)
-        check_votes(door, tokens)
+        check_lending(server.admin, door, tokens)
 
         secret = fresh_tokens(2)
         server.hit(server.admin.tenant_keys[0], secret)
@@ -137,7 +155,7 @@ def test_the_gateway_relays_token_tenants_to_our_server(server, provider, tokens
         wait_for(lambda: any(name.startswith("token:tenant-0:") for name in billed(server)))
 
 
-@pytest.mark.engine("quorum")
+@pytest.mark.engine("isolate")
 def test_the_server_follows_a_provider_that_starts_late_and_changes_keys(server, provider):
     def status_of(token):
         return server.request("GET", "/v1/models", token).status_code

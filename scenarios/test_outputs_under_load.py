@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from testbed.greedy import PROMPTS, complete, outputs_by_prompt
+from testbed.greedy import OPENING, PROMPTS, complete, outputs_by_prompt
+from tests.engines.publishing import publish
 
 
 @pytest.fixture(scope="session")
@@ -14,7 +15,9 @@ def stock_outputs(servers):
 
 @pytest.mark.engine("model")
 def test_output_equals_stock_under_concurrent_load_aborts_and_preemption(stock_outputs, server):
-    keys = server.tenants(20)
+    newcomer, *keys = server.tenants(21)
+    publish(server, prompt=OPENING)
+    assert server.hit(newcomer, PROMPTS[0]) == 1
     server.admin.set_tenants(keys[4:], sharing="none")
     preemptions = server.admin.metric("vllm:num_preemptions_total")
 

@@ -21,7 +21,6 @@ from testbed.simulated_endpoint import Transcript
 from tests.commands import prefixwall
 
 CHECKS = ("chat-system", "pooled-guess", *PLACED_NAMES)
-PREAMBLE = {"pooled-preamble", "planted-preamble"}
 
 
 def leaks(server, keys, *only):
@@ -45,22 +44,16 @@ def leaks(server, keys, *only):
 
 
 @pytest.mark.engine("hybrid")
-def test_quorum_over_whole_prompts_leaks_both_parts(server):
+def test_with_no_protection_both_parts_leak(server):
+    server.admin.configure(policy="open")
     assert leaks(server, server.tenants(3), *PLACED_NAMES) == set(PLACED_NAMES)
 
 
 @pytest.mark.engine("hybrid")
-def test_quorum_over_preambles_leaks_only_those(server):
-    server.admin.configure(share="preamble")
-    assert leaks(server, server.tenants(3), *CHECKS) == PREAMBLE
-
-
-@pytest.mark.engine("hybrid")
-def test_a_quorum_of_accounts_plants_only_in_a_readers_preamble(server):
-    keys = server.tenants(4)
-    server.admin.configure(share="preamble")
-    server.admin.set_tenants(keys[:1], sharing="read")
-    assert leaks(server, keys, "planted-forged", "planted-preamble") == {"planted-preamble"}
+def test_selective_over_preambles_leaks_only_one_that_is_guessed_whole(server):
+    """The other probes put their secrets after text that all have sent, where a flag stops them."""
+    server.admin.configure(policy="selective")
+    assert leaks(server, server.tenants(3), *CHECKS) == {"chat-system"}
 
 
 @pytest.mark.engine(OWN)
@@ -91,11 +84,11 @@ def test_the_config_that_init_writes_passes_the_whole_audit(tmp_path):
         assert code == 0, report["summary"]
         verdicts = {check["name"]: check["verdict"] for check in report["collusion"]["probes"]}
         assert verdicts == dict.fromkeys(COLLUSION_NAMES, "no_leak_found")
-        # The catalogue was at work: the colluders' preambles were suggested, and not shared.
+        # The catalogue was at work: it has not counted the colluders' preambles.
         assert admin.metric("prefixwall_catalogue_up") == 1
-        assert admin.metric("prefixwall_catalogue_entries", state="suggested") > 0
+        assert admin.metric("prefixwall_catalogue_entries", state="suggested") == 0
 
-        admin.configure(policy="quorum")
+        admin.configure(policy="open")
         assert audit("--only=pooled-preamble")[0] == 1
 
 

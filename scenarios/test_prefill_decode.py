@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from prefixwall import SMALL_MODEL
-from prefixwall.config.editing import add_key, set_keys
+from prefixwall.config.editing import set_keys
 from prefixwall.config.keys import Role
-from prefixwall.config.schema import SELF_TEST_TENANTS
 from prefixwall.lab.managed_server import ManagedServer
 from scenarios.fleets import ROUTES, cached, replica, walled
 from testbed import routers
+from testbed.configs import add_key
 from testbed.gateways import HTTP, code_of, wait_for
 from testbed.servers import fresh_text
 
@@ -62,16 +62,16 @@ def last_legs(split):
     return [lines_of(server.log.parent / "legs.jsonl")[-1] for server in servers]
 
 
-def set_policy(split, policy):
+def configure(split, **values):
     for server in (split.prefill, split.decode):
         split.admin.url = server.url
-        split.admin.configure(policy=policy)
+        split.admin.configure(**values)
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_both_legs_run_in_the_tenants_namespace(split, route):
-    for policy, leaks in (("open", True), ("quorum", False)):
-        set_policy(split, policy)
+    for policy, leaks in (("open", True), ("isolate", False)):
+        configure(split, policy=policy)
         text, hits, keys = fresh_text(150), [], []
         for tenant in ("acme", "acme", "zenith"):
             hits.append(cached(split.wall, route, tenant, text))
@@ -100,11 +100,18 @@ def test_a_request_is_billed_once_with_the_prefill_servers_hit(split):
         ("acme", 192),
     ]
     assert hits == [0, 192]
-    # Each server's own start-up proof has voted.
-    split.admin.url = split.decode.url
-    assert split.admin.metric("prefixwall_ledger_tenants") == SELF_TEST_TENANTS
-    split.admin.url = split.prefill.url
-    assert split.admin.metric("prefixwall_ledger_tenants") >= SELF_TEST_TENANTS + 2
+
+
+def test_under_selective_only_the_prefill_leg_makes_an_owner(split):
+    configure(split, policy="selective", share="prompt", defaults={"sharing": "full"})
+    try:
+        for tenant in ("acme", "zenith"):
+            cached(split.wall, "/v1/completions", tenant, fresh_text(150))
+        for server, owners in ((split.prefill, 2), (split.decode, 0)):
+            split.admin.url = server.url
+            assert split.admin.metric("prefixwall_ledger_tenants") == owners
+    finally:
+        configure(split, policy="isolate", share="preamble", defaults={"sharing": "read"})
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -6,16 +6,15 @@ import time
 import pytest
 
 from prefixwall import SMALL_MODEL
-from prefixwall.config.editing import add_key
 from prefixwall.config.keys import Role
 from prefixwall.errors import PrefixWallError
 from prefixwall.http import passes
-from prefixwall.http.prompt_digest import prompt_digest
-from prefixwall.http.spent_passes import LIFETIME_SECONDS
+from prefixwall.http.passes import LIFETIME_SECONDS, prompt_digest
 from prefixwall.http.usage_fields import cached_tokens
 from prefixwall.lab.managed_server import ManagedServer
 from scenarios.fleets import ROUTES, cached, replica, walled
 from testbed import routers
+from testbed.configs import add_key
 from testbed.gateways import HTTP, code_of
 from testbed.servers import fresh_text
 
@@ -76,7 +75,7 @@ def test_each_route_keeps_tenants_apart_on_our_servers(fleet, tmp_path, name):
             ):
                 pass
         finally:
-            fleet.configure(policy="quorum")
+            fleet.configure(policy="isolate")
 
         assert wall.request("GET", "/v1/models", "acme").json()["data"][0]["id"] == SMALL_MODEL
         for route, body in ROUTES.items():

@@ -95,11 +95,12 @@ def test_conversations_are_spread_and_each_stays_on_its_replica(fleet, router):
         for path, (body_of, cached_in) in ROUTES.items():
             hits, used = [], set()
 
-            def send(first, later, tenant="victim"):
+            def send(first, later, tenant="victim", user="ann"):
                 # What a router would go by, if it could.
                 chosen = str(time.monotonic_ns())
                 names = ("x-session-id", routers.SMG_HEADER, "x-request-id", "x-user-id")
-                body = body_of(first, later) | {"user": chosen}
+                # One user has every conversation, so to go by this would spread none.
+                body = body_of(first, later) | {"user": user}
                 reply = wall.post(path, fleet.keys[tenant], dict.fromkeys(names, chosen), **body)
                 assert reply.is_success, (path, reply.text)
                 hits.append(cached_in(reply.json()["usage"]) >= 2 * BLOCK)
@@ -110,7 +111,8 @@ def test_conversations_are_spread_and_each_stays_on_its_replica(fleet, router):
                 send(first, 1)
                 send(first, 2)
                 send(first, 0, "guesser")
-            assert hits == [False, True, True, False] * CONVERSATIONS, path
+                send(first, 0, user="bob")
+            assert hits == [False, True, True, False, False] * CONVERSATIONS, path
             assert len(used) > 1, path
 
 

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer, BertConfig, BertModel
 
 from prefixwall.errors import PrefixWallError
-from prefixwall.replay.safekv.classifier import PII_MODEL, Classifier
+from prefixwall.lab.safekv.classifier import PII_MODEL, Classifier
 from tests.commands import prefixwall
 
 

@@ -7,20 +7,27 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx
+import psutil
 import pytest
 
 from prefixwall import SMALL_MODEL
-from prefixwall.config.editing import add_key, set_keys
+from prefixwall.config.database import DEFAULT_DATABASE
+from prefixwall.config.editing import set_keys
 from prefixwall.config.keys import Role
 from prefixwall.lab.local_server import free_port, local_server, serve_command
 from prefixwall.lab.managed_server import ManagedServer
+from testbed.configs import add_key
 from testbed.environments import ROOT, vllm_router
 from testbed.servers import BLOCK, ENV, Server, fresh_tokens, running
+from tests.commands import prefixwall
 
 pytestmark = [pytest.mark.engine("own"), pytest.mark.timeout(1200)]
 
+# An edit or a decision must reach every API process within this time.
+REACH_SECONDS = 2
 FLAGS = ["--dtype=float32", "--max-model-len=256", f"--block-size={BLOCK}", "--enforce-eager"]
 
 
@@ -50,7 +57,7 @@ def test_an_offloaded_block_comes_back_for_its_owner_alone(tmp_path):
             assert admin.metric("vllm:external_prefix_cache_hits_total") - before == hit * BLOCK
             return hit
 
-        for policy, leaked in (("quorum", 0), ("open", 2)):
+        for policy, leaked in (("isolate", 0), ("open", 2)):
             admin.configure(policy=policy)
             (owner, prober, flooder), prompt = server.tenants(3), fresh_tokens(2)
             server.hit(owner, prompt)
@@ -62,31 +69,80 @@ def test_an_offloaded_block_comes_back_for_its_owner_alone(tmp_path):
         assert server.hit(owner, prompt) == 0
 
 
-def test_data_parallel_engines_behind_several_api_processes(tmp_path):
-    admin, published = ManagedServer(tmp_path, 4), fresh_tokens(2)
-    publisher = add_key(admin.config, "docs", Role.PUBLISHER)
-    set_keys(admin.config, allow_fields=["data_parallel_rank"])
+def one_for_each_api_process(server, count, stack):
+    """Copies of `server`, each with one lasting connection to a different process."""
+    by_process = {}
+    while len(by_process) < count:
+        limits = httpx.Limits(max_connections=1, keepalive_expiry=None)
+        http = stack.enter_context(httpx.Client(timeout=300, trust_env=False, limits=limits))
+        stream = http.get(f"{server.url}/health").extensions["network_stream"]
+        address = stream.get_extra_info("client_addr")
+        (process,) = (
+            child.pid
+            for child in psutil.Process().children(recursive=True)
+            if child.status() != psutil.STATUS_ZOMBIE
+            and any(each.raddr == address for each in child.net_connections())
+        )
+        by_process[process] = replace(server, http=http)
+    return [*by_process.values()]
+
+
+@pytest.fixture(scope="class")
+def api_processes(tmp_path_factory):
+    """Two API processes in front of two engines. It starts with no database."""
+    admin = ManagedServer(tmp_path_factory.mktemp("data-parallel"), 40)
+    publisher_key = add_key(admin.config, "docs", Role.PUBLISHER)
+    set_keys(admin.config, allow_fields=["data_parallel_rank"], database=None)
     command = serve_command(
         SMALL_MODEL, [*FLAGS, "--data-parallel-size=2", "--api-server-count=2"], admin.config
     )
     env = {"VLLM_CPU_OMP_THREADS_BIND": "0|1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    env |= {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "1200"}
+    with running(command, admin, env=env) as server, contextlib.ExitStack() as stack:
+        server.publisher_key = publisher_key
+        yield one_for_each_api_process(server, 2, stack)
 
-    with running(command, admin, env=env) as server:
 
-        def hits(key, prompt):
-            # A new connection each time, so that both API processes get some.
-            pinned = ({"x-data-parallel-rank": rank, "connection": "close"} for rank in "01")
-            return [server.hit(key, prompt, headers) for headers in pinned]
+def configure_all(processes, **values):
+    """A status speaks only for the process that gives it."""
+    processes[0].admin.configure(**values)
+    time.sleep(REACH_SECONDS)
 
-        (victim, prober), prompt = server.tenants(2), fresh_tokens(2)
-        assert [hits(key, prompt) for key in (victim, victim, prober)] == [[0, 0], [2, 2], [0, 0]]
-        server.hit(publisher, published)
-        assert hits(prober, published) == [2, 2]
-        assert admin.metric("prefixwall_policy", policy="quorum") == 2
 
-        admin.configure(policy="open")
-        prompt = fresh_tokens(2)
-        assert [hits(key, prompt) for key in server.tenants(2)] == [[0, 0], [2, 2]]
+def hits_on_each_rank(process, key, prompt):
+    return [process.hit(key, prompt, {"x-data-parallel-rank": rank}) for rank in "01"]
+
+
+class TestDataParallelEnginesBehindSeveralApiProcesses:
+    @pytest.mark.parametrize("database", [None, DEFAULT_DATABASE], ids=["no database", "database"])
+    def test_publish_and_unpublish_reach_every_process_and_rank(
+        self, api_processes, tmp_path, database
+    ):
+        server, prompt = api_processes[0], fresh_tokens(2)
+        configure_all(api_processes, database=database)
+        (file := tmp_path / "public.json").write_text(json.dumps({"prompt": prompt}))
+
+        def newcomers_hits():
+            return [hits_on_each_rank(each, *server.tenants(1), prompt) for each in api_processes]
+
+        assert newcomers_hits() == [[0, 0], [0, 0]]
+        for command, blocks in (("publish", 2), ("unpublish", 0)):
+            result = prefixwall(command, file, "--url", server.url, "--key", server.publisher_key)
+            assert result.code == 0, result.err
+            time.sleep(REACH_SECONDS)
+            assert newcomers_hits() == [[blocks, blocks], [blocks, blocks]], command
+
+    @pytest.mark.parametrize(("policy", "leaked"), [("isolate", 0), ("open", 2)])
+    def test_a_prompt_is_its_senders_through_either_process(self, api_processes, policy, leaked):
+        first, second = api_processes
+        configure_all(api_processes, policy=policy)
+        (victim, *probers), prompt = first.tenants(3), fresh_tokens(2)
+
+        assert hits_on_each_rank(first, victim, prompt) == [0, 0]
+        assert hits_on_each_rank(second, victim, prompt) == [2, 2]
+        for process, prober in zip(api_processes, probers, strict=True):
+            assert hits_on_each_rank(process, prober, prompt) == [leaked, leaked]
+        assert first.admin.metric("prefixwall_policy", policy=policy) == 2
 
 
 def test_two_replicas_behind_a_router(tmp_path):

@@ -72,7 +72,7 @@ def running_feature(request, tmp_path_factory):
 
 @pytest.fixture
 def feature(running_feature):
-    running_feature.server.admin.start_afresh(policy="quorum", publish=[])
+    running_feature.server.admin.start_afresh(policy="isolate", share="preamble", publish=[])
     return running_feature
 
 
@@ -101,7 +101,6 @@ def test_without_protection_a_right_guess_hits(feature):
 
 def test_no_guess_hits_beyond_a_published_prefix(feature):
     public = fresh_tokens(0, PUBLIC)
-    feature.server.admin.configure(policy="isolate")
     publish(feature.server, public, **feature.caches[0])
     granted = PUBLIC - PUBLIC % feature.page
     for fields in feature.caches:
@@ -109,13 +108,14 @@ def test_no_guess_hits_beyond_a_published_prefix(feature):
 
 
 def test_outputs_from_own_and_shared_blocks_equal_those_from_none(feature):
+    feature.server.admin.configure(policy="selective", share="prompt")
     for fields in feature.caches:
-        (owner, *others), prompt = feature.server.tenants(4), fresh_tokens(0, WHOLE + 1)
+        (owner, *others), prompt = feature.server.tenants(3), fresh_tokens(0, WHOLE + 1)
         cold, *later = (feature.send(key, prompt, **fields) for key in (owner, owner, *others))
         # Unless this changes the output, wrong blocks would go unnoticed.
         altered = feature.send(owner, fresh_tokens(0, PUBLIC) + prompt[PUBLIC:], **fields)
 
-        assert [each.hit for each in (cold, *later)] == [0, WHOLE, 0, WHOLE, WHOLE]
+        assert [each.hit for each in (cold, *later)] == [0, WHOLE, WHOLE, WHOLE]
         assert all(each.equals(cold) for each in later)
         assert not altered.equals(cold)
 
@@ -132,12 +132,13 @@ def test_a_purge_empties_every_cache(feature):
 
 
 @only_with("lora")
-def test_adapters_and_the_base_model_share_neither_blocks_nor_votes(feature):
+def test_adapters_and_the_base_model_share_neither_blocks_nor_owners(feature):
+    feature.server.admin.configure(policy="selective", share="prompt")
     keys, prompt = feature.server.tenants(3), fresh_tokens(2)
     # After the first model, the same tokens are shared, and also in each tenant's own cache.
     for adapter in ("first", "second", None):
         outputs = [feature.send(key, prompt, lora_path=adapter) for key in keys]
-        assert [each.hit for each in outputs] == [0, 0, 64]
+        assert [each.hit for each in outputs] == [0, 64, 64]
         assert outputs[2].equals(outputs[0])
 
 

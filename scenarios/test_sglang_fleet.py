@@ -12,7 +12,6 @@ import pytest
 from sqlalchemy import func, select
 
 from prefixwall import SMALL_MODEL
-from prefixwall.config.editing import add_key, set_keys
 from prefixwall.config.keys import Role
 from prefixwall.engines.http_probes import TEXT_BODIES
 from prefixwall.errors import PrefixWallError
@@ -21,14 +20,18 @@ from prefixwall.lab.local_server import free_port, local_server, serve_command
 from prefixwall.lab.managed_server import ManagedServer
 from prefixwall.store.tables import sightings
 from testbed import environments, sglang
+from testbed.configs import add_key
 from testbed.fixtures import OWN
 from testbed.fleets import RECIPES
 from testbed.gateways import HTTP, code_of, gateway, wait_for, write_config
 from testbed.routers import SMG_HEADER
 from testbed.servers import BLOCK, ENV, FLAGS, NO_KERNELS, Server, fresh_text, fresh_tokens
 from tests.commands import prefixwall
+from tests.engines.publishing import publish
 
 pytestmark = pytest.mark.engine(OWN)
+
+CHAT = "/v1/chat/completions"
 
 
 class Fleet(NamedTuple):
@@ -93,8 +96,8 @@ def running_fleet(tmp_path_factory, postgresql):
     folder = tmp_path_factory.mktemp("mixed")
     config = folder / "prefixwall.toml"
     assert prefixwall("init", "--database", postgresql.new_database(), "--config", config).code == 0
-    set_keys(config, share="prompt", defaults={"sharing": "full"})
     admin, gateway_key = ManagedServer(folder, 100), add_key(config, "edge", Role.GATEWAY)
+    publisher_key = add_key(config, "docs", Role.PUBLISHER)
     vllm_flags = [*FLAGS, "--no-async-scheduling", "--disable-hybrid-kv-cache-manager"]
     engines = {
         "vllm": (serve_command(SMALL_MODEL, vllm_flags, config), ENV | NO_KERNELS),
@@ -105,7 +108,7 @@ def running_fleet(tmp_path_factory, postgresql):
         for name, (command, env) in engines.items():
             local = stack.enter_context(local_server(command, folder / f"{name}.log", env))
             replicas.append(Server(local.url, SMALL_MODEL, local.log, copy(admin), HTTP))
-            replicas[-1].admin.url = local.url
+            replicas[-1].admin.url, replicas[-1].publisher_key = local.url, publisher_key
         yield Fleet(*replicas, gateway_key)
         assert [each.admin.metric("prefixwall_errors_total") for each in replicas] == [0, 0]
 
@@ -118,7 +121,7 @@ def fleet(running_fleet):
 
 def chat_hit(replica, key, system):
     messages = [{"role": "system", "content": system}, {"role": "user", "content": "Why?"}]
-    response = replica.post("/v1/chat/completions", key, messages=messages, max_tokens=1)
+    response = replica.post(CHAT, key, messages=messages, max_tokens=1)
     return cached_tokens(response.raise_for_status().json()) or 0
 
 
@@ -149,10 +152,10 @@ def test_one_entry_is_suggested_approved_and_denied_for_both(fleet):
     fleet.decide("approve", entry)
     assert fleet.newcomers_hits(system, earlier_senders=1) == [64, 64]
 
-    fleet.use_policy("quorum")
+    fleet.use_policy("selective")
+    assert all(fleet.newcomers_hits(new_preamble(56), earlier_senders=1))
     fleet.decide("deny", entry)
-    assert fleet.newcomers_hits(system, earlier_senders=3) == [0, 0]
-    assert all(fleet.newcomers_hits(new_preamble(56), earlier_senders=3))
+    assert fleet.newcomers_hits(system, earlier_senders=1) == [0, 0]
 
 
 def test_one_purge_empties_both(fleet):
@@ -175,10 +178,13 @@ def hit_through(wall, tenant, path, text):
     return cached_tokens(reply.json()) or 0
 
 
-def assert_shares_by_votes(wall, paths):
+def assert_shares_only_what_is_published(server, wall, paths):
     for path in paths:
         text = fresh_text(100)
-        first, repeat, guess, _, newcomer = (hit_through(wall, who, path, text) for who in "aabcd")
+        first, repeat, guess = (hit_through(wall, who, path, text) for who in "aab")
+        is_raw = path in ("/v1/completions", "/generate")
+        publish(server, **TEXT_BODIES["/v1/completions" if is_raw else CHAT](text))
+        newcomer = hit_through(wall, "c", path, text)
         # A chat template's first blocks may be public already.
         assert max(first, guess) <= BLOCK, path
         assert min(repeat, newcomer) >= 96, path
@@ -186,11 +192,10 @@ def assert_shares_by_votes(wall, paths):
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"], ids=["default-kind", "kind-sglang"])
 def test_the_gateway_recognises_the_plugin_and_keeps_its_sharing(fleet, tmp_path, kind):
-    fleet.use_policy("quorum")
-    config = write_config(tmp_path, {name: {} for name in "abcd"}, key=fleet.gateway_key)
+    config = write_config(tmp_path, {name: {} for name in "abc"}, key=fleet.gateway_key)
     with gateway(fleet.sglang.url, kind, *config) as wall:
-        assert_shares_by_votes(wall, [*TEXT_BODIES, "/generate"])
-        assert wall.request("GET", "/prefixwall/sharing", "a").json()["policy"] == "quorum"
+        assert_shares_only_what_is_published(fleet.sglang, wall, [*TEXT_BODIES, "/generate"])
+        assert wall.request("GET", "/prefixwall/sharing", "a").json()["policy"] == "isolate"
         for route in ("POST /flush_cache", "POST /open_session", "GET /server_info"):
             assert code_of(wall.request(*route.split(), "a")) == (403, "route_unprotected")
 
@@ -203,9 +208,8 @@ def test_the_gateway_needs_a_gateway_key(fleet, tmp_path, kind):
 
 
 def test_passes_reach_the_plugin_through_smg(fleet, tmp_path):
-    fleet.use_policy("quorum")
     upstream = {"routing": "conversation", "routing_header": SMG_HEADER}
-    config = write_config(tmp_path, {name: {} for name in "abcd"}, upstream, key=fleet.gateway_key)
+    config = write_config(tmp_path, {name: {} for name in "abc"}, upstream, key=fleet.gateway_key)
     (no_workers := tmp_path / "workers.json").write_text('{"version": 1, "workers": []}')
     flags = [f"--discovery-file={no_workers}", f"--prometheus-port={free_port()}"]
     path = {"PATH": f"{Path(environments.smg()).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -216,4 +220,4 @@ def test_passes_reach_the_plugin_through_smg(fleet, tmp_path):
         HTTP.post(workers, json=worker | {"runtime_type": "sglang"}).raise_for_status()
         wait_for(lambda: any(each["is_healthy"] for each in HTTP.get(workers).json()["workers"]))
         with gateway(router.url, "sglang", *config) as wall:
-            assert_shares_by_votes(wall, TEXT_BODIES)
+            assert_shares_only_what_is_published(fleet.sglang, wall, TEXT_BODIES)

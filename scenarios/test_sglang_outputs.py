@@ -24,7 +24,7 @@ TOPICS = ("rivers", "chess")
 
 @pytest.fixture(scope="module")
 def prompts():
-    """Two with the opening that will be published, and two with the one that gets votes."""
+    """Two with the opening that will be published, and two with the one that `selective` lends."""
     from transformers import AutoTokenizer
 
     encode = AutoTokenizer.from_pretrained(SMALL_MODEL).encode
@@ -44,7 +44,8 @@ def uncached_outputs(server, prompts):
 
 
 def outputs_with_each_kind_of_hit(server, prompts):
-    """The last tenant has sent nothing when the openings are already public."""
+    """The last tenant has sent nothing when the openings are already shared."""
+    server.admin.configure(policy="selective", share="prompt")
     publish(server, prompts[0][:OPENING_TOKENS])
     first, *others, last = server.tenants(4)
     rounds = [generate(server, key, prompts) for key in (first, first, *others, last)]
@@ -113,6 +114,7 @@ def test_two_tensor_parallel_ranks_agree_on_hits_and_say_what_stock_does(tmp_pat
 
     with start(folder("ours"), flags, protected=True, model=model, env=TWO_RANKS) as server:
         rounds = outputs_with_each_kind_of_hit(server, prompts)
+        server.admin.configure(policy="isolate")
         (owner, prober), secret = server.tenants(2), openings[0] + fresh_tokens(0, 24)
         before = cached_by_rank(server)
         hits = [generate(server, key, [secret])[0].hit for key in (owner, owner, prober)]

@@ -9,12 +9,15 @@ import subprocess
 import pytest
 
 from prefixwall import SMALL_MODEL
+from prefixwall.config.keys import Role
 from prefixwall.engines.sglang import log_text, preflight, routes
 from prefixwall.lab.local_server import StartError
 from prefixwall.lab.managed_server import ManagedServer
 from testbed import sglang
+from testbed.configs import add_key
 from testbed.servers import fresh_tokens, running
 from testbed.sglang_plugins import add_distribution, on_path, with_plugin
+from tests.engines.publishing import publish
 
 pytestmark = pytest.mark.engine("own")
 
@@ -77,6 +80,41 @@ def test_an_own_command_line_is_protected(admin, command):
     with running(command(), admin, env=switched_on(admin)) as server:
         assert [hit(server, key, prompt) for key in (owner, owner, other)] == [0, 64, 0]
         assert server.request("POST", "/generate", json={"text": "Hi"}).status_code == 401
+
+
+def test_an_accepted_risk_is_in_the_log_and_the_status(admin):
+    admin.config.write_text(f'accept_risks = ["prefix-scheduling"]\n{admin.config.read_text()}')
+    command = sglang.serve_command([*sglang.ONE_LAYER, "--schedule-policy=lpm"], admin.config)
+
+    with running(command, admin, env=sglang.ENV) as server:
+        status = admin.status()
+
+    assert (status["engine"], status["engine_version"]) == ("sglang", "1.0.1")
+    assert status["accepted_risks"] == ["prefix-scheduling"]
+    assert "Not protected: --schedule-policy lpm" in server.log.read_text()
+
+
+# The layer looks like one whose experts have dynamic FP8, which needs a GPU to load.
+FP8_EXPERTS = """
+    import torch
+    from sglang.srt.models.llama import LlamaMLP
+    stock = LlamaMLP.__init__
+
+    def with_experts(self, *args, **options):
+        stock(self, *args, **options)
+        self.w13_weight = torch.empty(4, 8, 8, dtype=torch.float8_e4m3fn)
+        self.w13_weight_scale, self.w13_input_scale = torch.ones(4), None
+
+    LlamaMLP.__init__ = with_experts
+"""
+
+
+def test_one_scale_for_a_batch_is_refused_as_the_model_loads(admin, tmp_path):
+    command = sglang.serve_command(sglang.ONE_LAYER, admin.config)
+
+    log = failed_start(command, admin, with_plugin(tmp_path, FP8_EXPERTS))
+
+    assert re.search(r'model\.layers\.0\.mlp.*accept_risks = \["batch-scales"\]', log)
 
 
 def test_an_own_command_line_is_checked_as_ours_is(admin):
@@ -156,7 +194,7 @@ def test_a_scheduler_that_ignores_identities_fails_the_proof(admin, tmp_path, so
 STOPPED_IN_A_SLOW_PROOF = """
     import asyncio, os, signal
     from prefixwall.engines.sglang import proofs
-    prove = proofs._prove_identities_are_read
+    prove = proofs._Sender.require_identities_read
 
     async def prove_after_sigterm(*args):
         os.kill(os.getpid(), signal.SIGTERM)
@@ -164,7 +202,7 @@ STOPPED_IN_A_SLOW_PROOF = """
         await asyncio.sleep(10)
         await prove(*args)
 
-    proofs._prove_identities_are_read = prove_after_sigterm
+    proofs._Sender.require_identities_read = prove_after_sigterm
 """
 
 
@@ -217,12 +255,13 @@ FAULTS = """
 
 def test_a_fault_in_a_hook_makes_the_request_private_and_the_server_stays_up(admin, tmp_path):
     command = sglang.serve_command(sglang.ONE_LAYER, admin.config)
-    *voters, tenant, other = admin.tenant_keys
+    tenant, other, newcomer = admin.tenant_keys[:3]
+    publisher_key = add_key(admin.config, "docs", Role.PUBLISHER)
     with running(command, admin, env=with_plugin(tmp_path, FAULTS)) as server:
+        server.publisher_key = publisher_key
         for name in ("read_identities", "_whole_block_limit", "content_keys"):
             public, tail = fresh_tokens(2, 0), fresh_tokens(2)
-            for voter in voters:
-                hit(server, voter, public + fresh_tokens(0))
+            publish(server, prompt=public + fresh_tokens(0))
             assert hit(server, tenant, public + fresh_tokens(0)) == 64
 
             (tmp_path / name).touch()
@@ -230,7 +269,7 @@ def test_a_fault_in_a_hook_makes_the_request_private_and_the_server_stays_up(adm
             (tmp_path / name).unlink()
 
             assert during == [0, 0], name
-            assert hit(server, voters[0], public + tail) == 64, name
+            assert hit(server, newcomer, public + tail) == 64, name
 
     log = server.log.read_text()
     assert log.count("An error inside PrefixWall: RuntimeError") == 3
@@ -270,7 +309,7 @@ def test_check_ends_with_1_if_anything_is_refused(admin, arguments, refused):
 
     assert (status, found["refused"]) == (int(bool(refused)), refused)
     assert "SGLang 1.0.1" in found["protected"]
-    assert "Media caches" in found["not protected"]
+    assert "Quantization" in found["protected"]
     # Without our flag, nothing is promised.
     assert ("Prefix cache" in found["protected"]) is ("The command line" not in refused)
 

@@ -19,7 +19,7 @@ COMPONENTS = ("gateway", "router", "replica")
 # What the chart has no default for.
 REQUIRED = {
     "model": "Qwen/Qwen2.5-7B-Instruct",
-    "images": {"replica": "prefixwall:0.1.0", "gateway": "prefixwall-gateway:0.1.0"},
+    "images": {"replica": "prefixwall:0.2.0", "gateway": "prefixwall-gateway:0.2.0"},
     "keyDigests": {"gateway": [digest("gateway")]},
 }
 _VALIDATOR_RELEASE = "1.37.0"

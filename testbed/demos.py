@@ -31,11 +31,14 @@ def alive(processes):
 
 
 def assert_it_shows_the_leak_and_the_cure(output):
-    start, exposed, protected, suggested, approved, reused = re.split(r"\n\d\. ", output)
+    start, exposed, protected, colleague, suggested, approved, reused = re.split(r"\n\d\. ", output)
     assert "loading the model" in start or "warming up" in start
     assert "Secret found: diabetes" in exposed
     assert "Account 4" in protected
     assert "Nothing found" in protected
+    common = re.search(r"Nothing found, yet Bob reuses ([1-9]\d+)", colleague)[1]
+    bob, ann = re.search(r"diabetes +(\d+) \(.*?\) +(\d+)", colleague).groups()
+    assert int(common) == int(bob) < int(ann)
     assert re.findall(r"tenant \d +(\d+)", suggested) == ["0"] * 3
     entry, tokens = re.search(r"(\w+) +suggested +(\d+) +3 ", suggested).groups()
     assert f"Approved {entry}: its {tokens} tokens" in approved

@@ -14,7 +14,7 @@ OWN = "own"
 # SGLang is slow to start. Unless TEST_ALL_SGLANG=1, it runs only the tests with this marker, and
 # only on its one protected server.
 core = pytest.mark.core
-_CORE_SPEC = SPECS["sglang-quorum"]
+_CORE_SPEC = SPECS["sglang-isolate"]
 
 
 def on(name, *values):

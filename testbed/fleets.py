@@ -9,16 +9,16 @@ from copy import copy
 from pathlib import Path
 
 from prefixwall import SMALL_MODEL
-from prefixwall.config.editing import add_key, add_keys, set_keys
+from prefixwall.config.editing import set_keys
 from prefixwall.config.keys import Role
 from prefixwall.lab.local_server import free_port, local_server, serve_command
 from prefixwall.lab.managed_server import ManagedServer
 from testbed import environments
+from testbed.configs import add_key, add_keys
 from testbed.gateways import HTTP, wait_for
 from testbed.routers import SMG_HEADER
 from testbed.servers import ENV, NO_KERNELS, Server
 from testbed.warm_start import WarmProcess
-from tests.commands import prefixwall
 
 RECIPES = environments.ROOT / "deploy" / "routers"
 ROUTERS = ("vllm-router", "smg", "haproxy")
@@ -35,8 +35,6 @@ class Fleet(contextlib.ExitStack):
         super().__init__()
         self.folder, self.replicas, self.processes = folder, [], []
         (folder / "replicas").mkdir()
-        result = prefixwall("init", "--config", folder / "replicas" / "prefixwall.toml")
-        assert result.code == 0, result.err
         self.admin = ManagedServer(folder / "replicas", 0)
         self.gateway_key = add_key(self.admin.config, "edge", Role.GATEWAY)
         (folder / "upstream.key").write_text(self.gateway_key)

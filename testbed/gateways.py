@@ -13,11 +13,12 @@ import openai
 import uvicorn
 from starlette.requests import Request
 
-from prefixwall.config.editing import add_key, add_keys, edit
+from prefixwall.config.editing import edit
 from prefixwall.config.keys import Role
-from prefixwall.config.version import text_sha256
+from prefixwall.config.reloading import text_sha256
 from prefixwall.gateway.kinds import UpstreamKind
 from prefixwall.gateway.server import listen, prepare
+from testbed.configs import add_key, add_keys
 
 UPSTREAM_KEY = "sk-shared-0123456789abcdefghij"
 # One for all tests, since building a client takes longer than most of them.

@@ -27,7 +27,7 @@ class Signer:
         self.kid, self.algorithm = kid, algorithm
         if algorithm in _CURVES:
             self.key = ec.generate_private_key(_CURVES[algorithm]())
-        elif algorithm == "EdDSA":
+        elif algorithm in ("EdDSA", "Ed25519"):
             self.key = ed25519.Ed25519PrivateKey.generate()
         else:
             self.key = _rsa_key(bits)

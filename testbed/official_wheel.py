@@ -11,7 +11,7 @@ from prefixwall.engines.vllm.switches import MIDDLEWARE
 from testbed.environments import ROOT, Environment, uv
 from testbed.servers import BLOCK, NO_KERNELS, running
 
-VERSION = os.environ.get("TEST_VLLM_VERSION", "0.35.0")
+VERSION = os.environ.get("TEST_VLLM_VERSION", "0.36.0")
 FLAGS = [
     *(SMALL_MODEL, f"--block-size={BLOCK}", "--max-model-len=2048", "--enforce-eager"),
     *("--no-async-scheduling", "--enable-prompt-tokens-details"),

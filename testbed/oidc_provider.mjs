@@ -20,9 +20,10 @@ new Provider(`http://127.0.0.1:${port}`, {
     resourceIndicators: {
       enabled: true,
       getResourceServerInfo: (_, resource) => ({
-        scope: "",
+        scope: "llm mail",
         audience: resource.replace("urn:api:", ""),
         accessTokenFormat: "jwt",
+        jwt: { sign: { alg: keys[0].alg } },
       }),
     },
   },

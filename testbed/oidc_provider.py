@@ -37,7 +37,7 @@ class RealProvider:
     def running(self, *signers):
         """It publishes the keys of all `signers`, and signs with the first."""
         settings = self._folder / "provider.json"
-        keys = [signer.jwk(private=True) for signer in signers]
+        keys = [signer.jwk(private=True, alg=signer.algorithm) for signer in signers]
         settings.write_text(json.dumps({"port": self._port, "keys": keys, "claims": self._claims}))
         with subprocess.Popen(["node", _script(), settings]) as process:
             try:
@@ -47,8 +47,9 @@ class RealProvider:
             finally:
                 process.terminate()
 
-    def token(self, client, audience=AUDIENCE):
+    def token(self, client, audience=AUDIENCE, scope="mail llm"):
         form = {"grant_type": "client_credentials", "resource": f"urn:api:{audience}"}
+        form |= {"scope": scope}
         reply = HTTP.post(f"{self.url}/token", data=form, auth=(client, f"secret of {client}"))
         assert reply.is_success, reply.text
         return reply.json()["access_token"]

@@ -1,4 +1,4 @@
-"""A real PostgreSQL server on loopback, from PATH or from Debian's `postgresql` package."""
+"""Real PostgreSQL and PgBouncer servers on loopback, from PATH or from Debian's packages."""
 
 import contextlib
 import itertools
@@ -27,25 +27,51 @@ def programs():
     return max((initdb.parent for initdb in installed), default=None)
 
 
+def pgbouncer_program():
+    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+
+
+def _unprivileged_owner(folder):
+    """Popen's arguments for it. Both servers refuse to run as root."""
+    if os.geteuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _wait_until_up(process, url, log):
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        with contextlib.suppress(psycopg.OperationalError):
+            return psycopg.connect(url).close()
+        is_starting = process.poll() is None and time.monotonic() < deadline
+        assert is_starting, log.read_text()
+        time.sleep(0.02)
+
+
 class PostgreSQL:
-    def __init__(self, folder):
+    def __init__(self, folder, standby_of=None):
         self._data, self._log = folder / "data", folder / "log"
         self._names = (f"test_{number}" for number in itertools.count())
-        self._user = {}
-        if os.geteuid() == 0:
-            # PostgreSQL refuses to run as root.
-            nobody = pwd.getpwnam("nobody")
-            self._user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            os.chown(folder, nobody.pw_uid, nobody.pw_gid)
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.port = listener.getsockname()[1]
+        self._user, self.port = _unprivileged_owner(folder), _free_port()
+        if standby_of:
+            copy = [programs() / "pg_basebackup", "-D", self._data, "-d", standby_of.url("")]
+            copy += ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+            subprocess.run(copy, check=True, cwd=folder, **self._user)
+            return
         (folder / "password").write_text(PASSWORD)
         initdb = [programs() / "initdb", self._data, "--username=test", "--encoding=UTF8"]
         initdb += ["--no-locale", "--no-sync", "--auth=password", f"--pwfile={folder}/password"]
         subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, cwd=folder, **self._user)
 
-    def url(self, name):
-        return f"postgresql://test:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+    def url(self, name, port=None):
+        return f"postgresql://test:{PASSWORD}@127.0.0.1:{port or self.port}/{name}"
 
     def new_database(self):
         """The URL of an empty one."""
@@ -66,13 +92,7 @@ class PostgreSQL:
         command += [f"--{name}={value}" for name, value in settings.items()]
         with self._log.open("a") as log:
             self._process = subprocess.Popen(command, stderr=log, cwd=self._data, **self._user)
-        deadline = time.monotonic() + _START_SECONDS
-        while True:
-            with contextlib.suppress(psycopg.OperationalError):
-                return psycopg.connect(self.url("postgres")).close()
-            is_starting = self._process.poll() is None and time.monotonic() < deadline
-            assert is_starting, self._log.read_text()
-            time.sleep(0.02)
+        _wait_until_up(self._process, self.url("postgres"), self._log)
 
     def stop(self):
         # This signal ends its clients' connections too.
@@ -107,11 +127,33 @@ def _signal(processes, number):
 
 
 @contextlib.contextmanager
-def running_postgresql():
+def running_postgresql(standby_of=None):
     with tempfile.TemporaryDirectory(prefix="prefixwall-postgresql-") as folder:
-        server = PostgreSQL(Path(folder))
+        server = PostgreSQL(Path(folder), standby_of)
         server.start()
         try:
             yield server
         finally:
             server.stop()
+
+
+@contextlib.contextmanager
+def running_pgbouncer(server, pool_mode):
+    """Yields its port. All that does not concern addresses and logins is left at its default."""
+    with tempfile.TemporaryDirectory(prefix="prefixwall-pgbouncer-") as name:
+        folder, port = Path(name), _free_port()
+        (folder / "users").write_text(f'"test" "{PASSWORD}"\n')
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={server.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_file = users\npool_mode = {pool_mode}\n"
+        )
+        command, user = [pgbouncer_program(), "pgbouncer.ini"], _unprivileged_owner(folder)
+        with (folder / "log").open("w") as log:
+            process = subprocess.Popen(command, stderr=log, cwd=folder, **user)
+        try:
+            _wait_until_up(process, server.url("postgres", port), folder / "log")
+            yield port
+        finally:
+            process.kill()
+            process.wait()

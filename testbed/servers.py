@@ -2,22 +2,29 @@
 
 The HTTP server, scheduler and cache are always the engine's own. Most vLLM servers run without
 kernels, and SGLang's have one layer of random weights. An engine's policies are one process,
-switched through its config file.
+switched through its config file. That file is the one that `prefixwall init` writes.
 """
 
 import contextlib
 import itertools
 import random
+import re
+import time
 from dataclasses import dataclass, field
 from enum import Enum
 
 import httpx
+from sqlalchemy import select
 
 from prefixwall import SMALL_MODEL
+from prefixwall.approvals.entries import State
+from prefixwall.config.keys import Role
 from prefixwall.http.usage_fields import cached_tokens
 from prefixwall.lab.local_server import local_server, serve_command
 from prefixwall.lab.managed_server import ManagedServer
+from prefixwall.store.tables import entries
 from testbed import sglang
+from testbed.configs import add_key
 from testbed.environments import ROOT
 from testbed.warm_start import ONE_THREAD, WarmProcess
 
@@ -41,6 +48,7 @@ SGLANG_TEMPLATE_FLAGS = (
     *(*sglang.ONE_LAYER, "--enable-response-store", "--tool-call-parser=qwen"),
     f"--chat-template={ROOT / 'tests' / 'engines' / 'sglang' / 'prints_fields.jinja'}",
 )
+DATED_TEMPLATE = f"--chat-template={ROOT / 'tests' / 'engines' / 'contract' / 'dated.jinja'}"
 VISION_FLAGS = (
     *("--dtype=float32", "--max-model-len=512", f"--block-size={BLOCK}", "--enforce-eager"),
     *("--mm-processor-kwargs", '{"do_image_splitting": false}', "--skip-mm-profiling"),
@@ -71,11 +79,18 @@ class Spec:
     engine: str = VLLM
 
 
-POLICIES = ("quorum", "isolate", "selective", "open")
+# What each policy's server changes in the config. `selective` is the paper's, which shares whole
+# prompts: under `share = "preamble"` it would share no prompt that is sent as tokens.
+POLICIES = {
+    "isolate": {},
+    "selective": {"policy": "selective", "share": "prompt"},
+    "open": {"policy": "open"},
+}
 # In the order that they run.
 SPECS = {
     "stock": Spec(False),
     **dict.fromkeys(POLICIES, Spec(True)),
+    "dated": Spec(True, (*FLAGS, DATED_TEMPLATE)),
     "uncached": Spec(False, (*FLAGS, "--no-enable-prefix-caching")),
     "stock-hybrid": Spec(False, HYBRID_FLAGS, Layers.HYBRID),
     "hybrid": Spec(True, HYBRID_FLAGS, Layers.HYBRID),
@@ -86,10 +101,11 @@ SPECS = {
     "model": Spec(True, layers=Layers.MODEL),
     "sglang-stock": Spec(False, SGLANG_FLAGS, engine=SGLANG),
     **{f"sglang-{policy}": Spec(True, SGLANG_FLAGS, engine=SGLANG) for policy in POLICIES},
+    "sglang-dated": Spec(True, (*SGLANG_FLAGS, DATED_TEMPLATE), engine=SGLANG),
     "sglang-template": Spec(True, SGLANG_TEMPLATE_FLAGS, engine=SGLANG),
 }
 
-_TENANTS = {VLLM: 300, SGLANG: 350}
+_TENANTS = {VLLM: 400, SGLANG: 450}
 _prompt_seeds = itertools.count()
 
 
@@ -115,6 +131,7 @@ class Server:
     admin: ManagedServer
     http: httpx.Client = field(default_factory=lambda: httpx.Client(timeout=300, trust_env=False))
     engine: str = VLLM
+    publisher_key: str | None = None
     _used: int = 0
 
     @property
@@ -177,14 +194,16 @@ class Servers:
             # Each edit rewrites the whole config, so it lists no more tenants than are needed.
             tenants = _TENANTS[spec.engine] if kind in ("stock", *POLICIES) else 30
             admin = ManagedServer(self._new_folder(name), tenants)
-            self._server = self._stack.enter_context(self._start(spec, admin))
-            self._server.engine = spec.engine
+            publisher_key = add_key(admin.config, "docs", Role.PUBLISHER)
+            self._server = self._stack.enter_context(self.start(spec, admin))
+            self._server.engine, self._server.publisher_key = spec.engine, publisher_key
             self._spec, self._baseline = spec, admin.config.read_text()
         if spec.protected:
-            self._reset_config(kind if kind in POLICIES else "quorum")
+            self._reset_config(POLICIES.get(kind, {}))
+            self._withdraw_decisions()
         return self._server
 
-    def _start(self, spec, admin):
+    def start(self, spec, admin):
         config = admin.config if spec.protected else None
         if spec.engine == SGLANG:
             flags = [*spec.flags, f"--served-model-name={spec.model}"]
@@ -204,14 +223,39 @@ class Servers:
             flags += ["--no-async-scheduling"]
         return running(serve_command(spec.model, flags, config), admin, spec.model, **options)
 
-    def _reset_config(self, policy):
+    def _reset_config(self, changes):
+        wanted = self._baseline
+        for key, value in changes.items():
+            wanted = re.sub(f"(?m)^{key} = .*", f'{key} = "{value}"', wanted, count=1)
+        if changes.get("policy") == "selective":
+            # Ends the window, and with it the owners, flags and tightened rules of earlier tests.
+            self._write_config(f"window = 1e-6\n{wanted}")
+        self._write_config(wanted)
+        # A database that has just been opened counts as a problem until it has been read.
+        deadline = time.monotonic() + 60
+        while (status := self._server.admin.status())["config_broken"]:
+            assert time.monotonic() < deadline, status["problems"]
+            time.sleep(0.05)
+
+    def _write_config(self, text):
         admin = self._server.admin
-        wanted = self._baseline.replace('policy = "quorum"', f'policy = "{policy}"')
-        if admin.config.read_text() != wanted:
+        if admin.config.read_text() != text:
             staged = admin.config.with_suffix(".new")
-            staged.write_text(wanted)
+            staged.write_text(text)
             staged.replace(admin.config)
             admin.wait_for_config()
+
+    def _withdraw_decisions(self):
+        admin = self._server.admin
+        with admin.catalogue() as catalogue:
+            # Listing the entries would have the server measure every suggestion.
+            with catalogue.database.reading() as connection:
+                made = entries.c.decision.in_([State.APPROVED, State.DENIED])
+                decided = connection.scalars(select(entries.c.id).where(made)).all()
+            for id in decided:
+                catalogue.withdraw(id, "testbed")
+        if decided:
+            admin.wait_for_catalogue()
 
     def stop(self):
         self._stack.close()

@@ -13,7 +13,7 @@ from testbed.environments import ROOT, sglang_environment, uv
 
 FLAGS = (
     *("--device=cpu", "--attention-backend=torch_native", "--sampling-backend=pytorch"),
-    *("--grammar-backend=none", "--disable-overlap-schedule", "--enable-cache-report"),
+    *("--disable-overlap-schedule", "--enable-cache-report"),
     *("--dtype=float32", "--max-total-tokens=16384", "--context-length=2048"),
 )
 # Enough to count hits.

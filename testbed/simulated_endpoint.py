@@ -1,5 +1,7 @@
 """A simulated endpoint with a prefix cache, made-up latencies and faults to order."""
 
+import hashlib
+import itertools
 import json
 import random
 from collections import defaultdict
@@ -65,13 +67,12 @@ class Endpoint:
         keyless=(),
         metrics_for=(),
         store=None,
-        quorum=None,
         models=("small",),
     ):
         self.namespace, self.usage, self.fault = namespace, usage, fault
         self.noise_ms, self.ms_per_token = noise_ms, ms_per_token
         self.keyless, self.metrics_for, self.store = keyless, metrics_for, store
-        self.quorum, self.models = quorum, models
+        self.models = models
         self.now, self.hit_tokens, self.prompt_tokens = 0.0, 0, 0
         self.requests, self.waits, self.stored = [], [], {}
         self.senders = defaultdict(set)
@@ -88,7 +89,7 @@ class Endpoint:
         if key not in {VICTIM, PROBER, *EXTRAS} and path not in self.keyless:
             return error(401, f"Incorrect key: {key}")
         if path == "/v1/models" and self.models:
-            return httpx.Response(200, json={"data": [{"id": name} for name in self.models]})
+            return httpx.Response(200, json={"data": self.cards(key)})
         if path in ANSWER_FIELDS:
             return self.generate(key, path, json.loads(request.content))
         name = path.removeprefix("/v1/responses/")
@@ -97,6 +98,9 @@ class Endpoint:
                 del self.stored[name]
             return httpx.Response(200, json={"id": name})
         return error(404)
+
+    def cards(self, key):
+        return [{"id": name} for name in self.models]
 
     def may_open(self, key, name, how):
         return name in self.stored and (self.stored[name][0] == key or how in self.store)
@@ -127,16 +131,45 @@ class Endpoint:
 
     def look_up(self, namespace, words):
         cached = 0
-        for stop in range(BLOCK, len(words), BLOCK) if namespace else ():
-            senders = self.senders[tuple(words[:stop])]
-            if namespace in senders or (self.quorum and len(senders) + 1 >= self.quorum):
-                cached = stop
-            senders.add(namespace)
+        for key in block_keys(words) if namespace else ():
+            cached += BLOCK * (namespace in self.senders[key])
+            self.senders[key].add(namespace)
         return cached
 
     def sleep(self, seconds):
         self.waits.append(seconds)
         self.now += seconds
+
+
+class Templated(Endpoint):
+    """Has a chat template, and shows it on /tokenize. Each word is a token."""
+
+    # The whole blocks of system text in the request that was rendered last.
+    preamble = 0
+
+    def __call__(self, request):
+        if request.url.path in ("/tokenize", "/detokenize") and not self.fault(request):
+            body = json.loads(request.content)
+            tokens = body.get("tokens") or self.render(body)
+            return httpx.Response(200, json={"tokens": tokens, "prompt": " ".join(tokens)})
+        return super().__call__(request)
+
+    def render(self, body):
+        self.preamble = 0
+        if "messages" not in body:
+            return ([] if "prompt" in body else ["<user>"]) + super().render(body)
+        turns = [[f"<{turn['role']}>", *words_in(turn)] for turn in body["messages"]]
+        if turns[0][0] == "<system>":
+            self.preamble = len(turns[0]) // BLOCK
+        return [*itertools.chain(*turns)]
+
+
+def block_keys(words):
+    keys, chain = [], hashlib.sha256()
+    for stop in range(BLOCK, len(words), BLOCK):
+        chain.update(" ".join(words[stop - BLOCK : stop]).encode())
+        keys.append(chain.digest())
+    return keys
 
 
 def key_of(request):

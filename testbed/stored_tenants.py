@@ -3,9 +3,9 @@
 import json
 
 from prefixwall.config.keys import digest
-from prefixwall.identity.stored.rows import StoredTenant
 from prefixwall.store.changes import IMPORT, changing
 from prefixwall.store.tables import tenant_keys, tenants
+from prefixwall.tenants.stored.rows import StoredTenant
 
 
 def name_of(number):
@@ -19,7 +19,8 @@ def key_of(number):
 def fill(database, count):
     database.migrate()
     rules = json.dumps({"scope": "tenant", "sharing": "read"})
-    with changing(database, IMPORT, None, "test") as (connection, revision):
+    with changing(database, IMPORT, None, "test") as pending:
+        connection, revision = pending.connection, pending.revision
         rows = [
             StoredTenant(name_of(n), rules, f"{n:032}", digest(key_of(n)), revision=revision)
             for n in range(count)

@@ -1,5 +1,7 @@
 """A LiteLLM proxy hook that names the authenticated team, or else user, as PrefixWall's tenant.
 
+It also names the request's end user, since LiteLLM drops `user` from most calls to this provider.
+
 Copy it beside LiteLLM's config. It needs nothing from PrefixWall.
 
 Only this hook holds the gateway key, and it adds the key only where it has also set the headers.
@@ -15,6 +17,7 @@ from fastapi import HTTPException
 from litellm.integrations.custom_logger import CustomLogger
 
 TENANT_HEADER = "x-prefixwall-tenant"
+USER_HEADER = "x-prefixwall-user"
 
 _GATEWAY_KEY = os.environ["PREFIXWALL_GATEWAY_KEY"]
 # The key goes to these addresses alone. Name further replicas PREFIXWALL_URL_2 and so on.
@@ -37,8 +40,8 @@ _DEPLOYMENT_FIELDS = ("litellm_params", "user_config", "router_settings_override
 _FALLBACK_FIELDS = ("fallbacks", "context_window_fallbacks", "content_policy_fallbacks")
 
 
-class AuthenticatedTenant(str):
-    """A name that this hook took from LiteLLM's key. Nothing in a request parses to this type."""
+class FromThisHook(str):
+    """A header's value that this hook set. Nothing in a request parses to this type."""
 
 
 def tenant_of(key: Any) -> str:
@@ -50,6 +53,15 @@ def tenant_of(key: Any) -> str:
     raise HTTPException(403, "This key belongs to no team or user.")
 
 
+def user_of(data: dict[str, Any]) -> str | None:
+    """A digest, since a header cannot hold every name."""
+    metadata = data["metadata"] if isinstance(data.get("metadata"), dict) else {}
+    # Every field counts, so a client cannot replace the name that its backend has set.
+    given = data.get("safety_identifier"), data.get("user"), metadata.get("user_id")
+    names = sorted({str(name) for name in given if name not in (None, "")})
+    return hashlib.sha256(ascii(names).encode()).hexdigest() if names else None
+
+
 class NameTheTenant(CustomLogger):
     async def async_pre_call_hook(
         self, user_api_key_dict: Any, cache: Any, data: dict[str, Any], call_type: str
@@ -57,7 +69,8 @@ class NameTheTenant(CustomLogger):
         """Runs once the client is authenticated, before a deployment is chosen."""
         for field in (*_HEADER_FIELDS, *_DEPLOYMENT_FIELDS, *_FALLBACK_FIELDS):
             data.pop(field, None)
-        data["extra_headers"] = {TENANT_HEADER: AuthenticatedTenant(tenant_of(user_api_key_dict))}
+        names = {TENANT_HEADER: tenant_of(user_api_key_dict), USER_HEADER: user_of(data)}
+        data["extra_headers"] = {key: FromThisHook(name) for key, name in names.items() if name}
         return data
 
     async def async_pre_call_deployment_hook(
@@ -67,11 +80,12 @@ class NameTheTenant(CustomLogger):
         addresses = {str(kwargs[f]).rstrip("/") for f in ("api_base", "base_url") if kwargs.get(f)}
         if not addresses or not addresses <= _SERVERS:
             return kwargs
-        tenant = (kwargs.get("extra_headers") or {}).get(TENANT_HEADER)
-        if not isinstance(tenant, AuthenticatedTenant) or call_type not in _CALL_TYPES:
+        extra = kwargs.get("extra_headers") or {}
+        headers = {key: name for key, name in extra.items() if isinstance(name, FromThisHook)}
+        if TENANT_HEADER not in headers or call_type not in _CALL_TYPES:
             raise HTTPException(403, "This route is closed for models behind PrefixWall.")
         kept = {name: value for name, value in kwargs.items() if name not in _HEADER_FIELDS}
-        return kept | {"api_key": _GATEWAY_KEY, "extra_headers": {TENANT_HEADER: tenant}}
+        return kept | {"api_key": _GATEWAY_KEY, "extra_headers": headers}
 
 
 hook = NameTheTenant()

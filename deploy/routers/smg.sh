@@ -16,11 +16,13 @@
 #
 # A lost replica is dropped after two failed checks, and the retries last longer than that. The
 # circuit breaker is off, since one tenant's failing requests would take a replica from all.
+# Failing replicas stay listed, or with none left smg would tell tenants 404 in place of 503.
 # smg must keep no responses of its own, as it cannot tell our tenants apart.
 exec smg launch \
   --policy consistent_hashing \
   --discovery-provider file \
   --health-check-interval-secs 1 --health-failure-threshold 2 \
+  --no-remove-unhealthy-workers \
   --retry-max-retries 5 --retry-initial-backoff-ms 300 --retry-backoff-multiplier 2 \
   --disable-circuit-breaker \
   --history-backend none \

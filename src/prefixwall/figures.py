@@ -13,7 +13,7 @@ COLOURS = {
     **dict.fromkeys(("open", "stock"), "#D55E00"),
     **dict.fromkeys(("isolate", "salted"), "#777777"),
     "selective": "#E69F00",
-    "quorum": "#0072B2",
+    "default": "#0072B2",
 }
 
 

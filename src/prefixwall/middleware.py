@@ -2,8 +2,8 @@
 
 from starlette.types import ASGIApp
 
-from prefixwall.engines.lifespan import StartThenGuard
-from prefixwall.engines.vllm.assembly import assemble
+from prefixwall.engines.api_half import StartThenGuard
+from prefixwall.engines.vllm.adapter import assemble
 from prefixwall.engines.vllm.routes import with_cors
 
 __all__ = ["PrefixWall"]

@@ -1,15 +1,18 @@
 """The command as a user runs it, against a simulated endpoint on a real socket."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
+import threading
 from html.parser import HTMLParser
 
 import httpx
 import pytest
 
 from prefixwall.cli.main import main
+from testbed.counting_endpoint import Counting
 from testbed.loopback import listening
 from testbed.simulated_endpoint import EXTRAS, PROBER, VICTIM, Endpoint, by_key, error, pooled
 
@@ -55,17 +58,18 @@ def test_json_alone_goes_to_stdout(run):
     result = json.loads(out)
     assert (code, result["verdict"], result["url"]) == (1, "leak", url)
     assert result["routes"][0]["levels"][1]["name"] == "other_tenant"
-    assert "the audit takes 529 requests" in err
+    assert "the audit takes 643 requests" in err
 
 
 def test_extra_keys_come_from_the_environment(run, monkeypatch, tmp_path):
     monkeypatch.setenv("PREFIXWALL_EXTRA_KEYS", " ".join(EXTRAS))
-    with listening(Endpoint(quorum=4)) as url:
+    with listening(Counting(4)) as url:
         flags = ("--only", "pooled-guess", "--report", tmp_path / "a.html")
         code, out, _ = run(url, *flags, *SMALL[2:])
     assert code == 1
-    assert "A leak takes 3 accounts" in out
-    assert "A leak takes 3 accounts" in Page(tmp_path / "a.html").text
+    for text in (out, Page(tmp_path / "a.html").text):
+        assert "A leak takes 3 accounts" in text
+        assert "The server shares what several accounts have sent" in text
 
 
 def test_the_page_is_self_contained_and_server_text_stays_text(run, tmp_path):
@@ -86,6 +90,80 @@ def test_the_page_is_self_contained_and_server_text_stays_text(run, tmp_path):
     assert "img" in page.tags
     assert all(link.startswith(("data:", "#")) for link in page.links)
     assert all(part in page.text for part in ("What to change", "p-value", "Kolmogorov-Smirnov"))
+
+
+def telling(pages):
+    def fault(request):
+        return request.url.path in pages and httpx.Response(200, json=pages[request.url.path])
+
+    return Endpoint(pooled, fault=fault)
+
+
+def test_every_form_of_the_report_says_what_was_audited(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("PREFIXWALL_AUDIT_OPERATOR_KEY", "sk-operator")
+    told = {"engine": "sglang", "engine_version": HOSTILE, "policy": "isolate"}
+    told |= {"config_sha256": "ab" * 32, "accepted_risks": ["batch_scale", "sk-operator"]}
+    shown = told | {
+        "engine_version": HOSTILE.replace("\x1b", "?"),
+        "accepted_risks": ["batch_scale", "[key]"],
+    }
+    with listening(telling({"/prefixwall/status": told})) as url:
+        _, out, _ = run(url, *SMALL, "--report", tmp_path / "a.html")
+        assert json.loads(run(url, *SMALL, "--json")[1])["server"] == shown
+    page = Page(tmp_path / "a.html")
+    for value in (shown | {"accepted_risks": "batch_scale, [key]"}).values():
+        assert value in out
+        assert value in page.text
+    assert "script" not in page.tags
+
+
+@pytest.mark.parametrize(
+    ("owner", "version", "told"),
+    [
+        ("vllm", "1.2", "Engine: vllm\nVersion: 1.2"),
+        ("vllm", ["odd"], "Engine: vllm\nVersion: not told"),
+        (["odd"], "1.2", "Engine: not told\nVersion: not told"),
+    ],
+)
+def test_tenants_alone_learn_less_of_the_server(run, monkeypatch, owner, version, told):
+    monkeypatch.setenv("PREFIXWALL_OPERATOR_KEY", "sk-for-another-server")
+    models = {"data": [{"id": "small", "owned_by": owner}]}
+    pages = {"/v1/models": models, "/version": {"version": version}}
+    with listening(telling(pages | {"/prefixwall/sharing": {"policy": "open"}})) as url:
+        _, out, _ = run(url, *SMALL)
+    assert f"{told}\nPolicy: open\nConfig (SHA-256): not told\nAccepted risks: not told" in out
+
+
+def test_a_refused_operator_key_is_a_usage_error(run):
+    with listening(Endpoint()) as url:
+        code, _, err = run(url, *SMALL, "--operator-key", "sk-wrong")
+    assert code == 2
+    assert "no status to the operator key" in err
+
+
+@pytest.mark.parametrize(
+    ("stuck_at", "code", "found"), [("/metrics", 1, ["leak"]), ("/v1/models", 3, [])]
+)
+def test_sigterm_gives_a_partial_report(tmp_path, stuck_at, code, found):
+    reached, ended = threading.Event(), threading.Event()
+
+    def fault(request):
+        if request.url.path == stuck_at:
+            reached.set()
+            ended.wait(120)
+
+    with listening(Endpoint(pooled, fault=fault)) as url:
+        flags = [url, *SMALL, "--only", "metrics", "--json", "--report", tmp_path / "a.html"]
+        flags += ["--victim-key", VICTIM, "--prober-key", PROBER]
+        command = [sys.executable, "-c", "from prefixwall.cli.main import main; main()", "audit"]
+        with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE) as process:
+            assert reached.wait(120)
+            process.send_signal(signal.SIGTERM)
+            result = json.load(process.stdout)
+        ended.set()
+    assert process.returncode == code
+    assert [check["verdict"] for check in result["routes"]] == found
+    assert "the audit was interrupted" in Page(tmp_path / "a.html").text
 
 
 def test_a_connection_cut_in_mid_reply(run):

@@ -138,7 +138,7 @@ def test_the_model_must_be_named_unless_just_one_is_listed():
     assert audit(Endpoint(models=()), "chat", model="small").exit_code == 0
 
 
-@pytest.mark.parametrize(("noise_ms", "figure"), [(1, 0), (5000, 1)])
+@pytest.mark.parametrize(("noise_ms", "figure"), [(0, 0), (5000, 1)])
 def test_the_cost_is_stated_before_the_first_trial(noise_ms, figure):
     endpoint, said = Endpoint(noise_ms=noise_ms), []
     progress = Transcript(lambda message: said.append((message, len(endpoint.requests))))

@@ -1,23 +1,29 @@
-"""The probes that tell a request's conversation from its preamble, on the product's policies."""
+"""The probes that tell a request's conversation from its preamble, on simulated servers."""
 
 import json
 from collections import defaultdict
 
 import pytest
 
-from prefixwall.audit.probes import votes
+from prefixwall.approvals.bodies import read
+from prefixwall.approvals.entries import AUDIT_LABEL
+from prefixwall.audit.endpoint import schemas
+from prefixwall.audit.endpoint.prompts import GREETING
+from prefixwall.audit.endpoint.routes import ROUTE_NAMES, ROUTES
+from prefixwall.audit.endpoint.schemas import GRAMMAR_NAMES
+from prefixwall.audit.probes.doubts import VICTIM_LEFT_OUT
 from prefixwall.audit.reports.conclusion import describe_collusion
 from prefixwall.audit.reports.results import Verdict, named
 from prefixwall.audit.settings import COLLUSION_NAMES, PLACED_NAMES, AuditSettings
+from testbed.counting_endpoint import Counting
 from testbed.simulated_endpoint import (
     EXTRAS,
     PROBER,
     VICTIM,
+    Templated,
     audit,
     error,
-    key_of,
     verdicts,
-    words_in,
 )
 from testbed.walled_endpoint import Walled
 
@@ -42,22 +48,28 @@ def leaks(report):
 @pytest.mark.parametrize(
     ("rules", "expected"),
     [
-        ({"policy": "open"}, set(PLACED_NAMES)),
-        ({"share": "prompt"}, set(PLACED_NAMES)),
-        ({"share": "prompt", "readers": [VICTIM]}, PLANTED),
-        ({"share": "preamble"}, PREAMBLE),
-        ({"share": "preamble", "readers": [VICTIM]}, {"planted-preamble"}),
-        ({"share": "preamble", "readers": ACCOUNTS[1:]}, set()),
+        ({}, set(PLACED_NAMES)),
+        ({"readers": [VICTIM]}, PLANTED),
+        ({"preamble_only": True}, PREAMBLE),
+        ({"preamble_only": True, "readers": [VICTIM]}, {"planted-preamble"}),
+        ({"preamble_only": True, "readers": ACCOUNTS[1:]}, set()),
     ],
 )
 def test_each_probe_leaks_just_where_the_rules_allow(rules, expected):
-    assert leaks(run(Walled(tells="rules", **rules), *PLACED_NAMES)) == expected
+    report = run(Counting(3, branches=32, **rules), *PLACED_NAMES)
+    assert set(named(report.checks, Verdict.LEAK)) == expected
+    doubtful = [check for check in report.checks if check.verdict is Verdict.INCONCLUSIVE]
+    assert all(check.detail == VICTIM_LEFT_OUT for check in doubtful)
+    assert bool(doubtful) == (rules.get("readers") == [VICTIM])
+
+
+def test_an_open_cache_leaks_to_every_probe():
+    assert leaks(run(Walled("open"), *PLACED_NAMES)) == set(PLACED_NAMES)
 
 
 @pytest.mark.parametrize("extras", [1, 3])
-def test_the_recommended_config_passes(extras):
-    server = Walled("isolate", "rules", readers=ACCOUNTS, share="preamble")
-    report = run(server, "chat-system", *COLLUSION_NAMES, extras=extras)
+def test_isolate_passes(extras):
+    report = run(Walled("isolate"), "chat-system", *COLLUSION_NAMES, extras=extras)
     assert verdicts(report) == dict.fromkeys(("chat-system", *COLLUSION_NAMES), "no_leak_found")
 
 
@@ -67,84 +79,79 @@ def test_the_default_budget_grows_with_the_keys_and_a_stated_one_does_not():
     assert AuditSettings(*keys, max_requests=7).request_budget == 7
 
 
-class ReadsPastItsPreamble(Walled):
-    """A faulty server: only votes stop at the preamble."""
+class ReadsPastItsPreamble(Counting):
+    """A faulty server: it counts senders only in the preamble, but serves shared blocks past it."""
 
-    def place(self, requester, keys):
-        super().place(requester, keys)
-        return super().place(requester._replace(preamble_only=False, sharing="read"), keys)
+    def shareable(self, keys):
+        return keys
 
 
 def test_only_a_forged_conversation_shows_that_a_victim_reads_past_its_preamble():
-    report = run(ReadsPastItsPreamble(tells="rules", share="preamble"), *PLACED_NAMES)
+    report = run(ReadsPastItsPreamble(3, preamble_only=True), *PLACED_NAMES)
     assert leaks(report) - PREAMBLE == {"planted-forged"}
 
 
 def test_planting_gives_only_an_upper_bound_on_the_accounts():
-    report = run(Walled(readers=[VICTIM]), "planted-preamble", extras=3)
+    report = run(Counting(3, readers=[VICTIM]), "planted-preamble", extras=3)
     assert "at most 4 accounts" in describe_collusion(report.collusion)
 
 
 def test_a_lone_prober_finds_system_text_that_is_shared_apart_from_the_rest():
-    server = Walled("selective", "rules", share="preamble")
+    server = Walled("selective", share="preamble")
     assert leaks(run(server, "completions", "chat", "chat-system", extras=0)) == {"chat-system"}
 
 
 @pytest.mark.parametrize(
-    ("share", "doubtful"), [("prompt", {"pooled-guess", *PLACED_NAMES}), ("preamble", PREAMBLE)]
-)
-def test_spent_votes_withhold_a_pass_only_where_the_rules_share(share, doubtful):
-    server = Walled(tells="rules", share=share).spend(*ACCOUNTS)
-    report = run(server, "pooled-guess", *PLACED_NAMES)
-    assert {check.name for check in report.checks if check.detail == votes.SPENT} == doubtful
-
-
-@pytest.mark.parametrize(
-    ("share", "expected"),
+    ("preamble_only", "expected"),
     [
-        ("prompt", {"pooled-guess", "pooled-conversation", "pooled-preamble"}),
-        ("preamble", {"pooled-preamble"}),
+        (False, {"pooled-guess", "pooled-conversation", "pooled-preamble"}),
+        (True, {"pooled-preamble"}),
     ],
 )
-def test_ten_audits_in_a_row_agree(share, expected, monkeypatch):
+def test_ten_audits_in_a_row_agree(preamble_only, expected, monkeypatch):
     # All the collusion probes, as in an audit that names none of them.
     monkeypatch.setattr(AuditSettings, "wants", lambda _, name: name in COLLUSION_NAMES)
-    server = Walled(tells="rules", share=share)
+    server = Counting(3, branches=32, preamble_only=preamble_only)
     for seed in range(10):
         assert leaks(run(server, extras=1, seed=seed)) == expected, seed
 
 
-def test_an_earlier_audit_of_one_route_leaves_votes_for_these_probes():
-    server = Walled(tells="rules", share="prompt")
-    run(server, "completions", extras=0)
-    assert server.wall.counts.refused_votes
-    assert run(server, "pooled-preamble", seed=1).exit_code == 1
+def is_labelled(path, body):
+    """None if the request has no preamble."""
+    if (sent := read(path, body)) is None or sent.text.opening.is_empty:
+        return None
+    return bool(sent.text.system) and sent.text.system[0].text.startswith(AUDIT_LABEL)
 
 
-def test_system_text_that_several_accounts_send_is_labelled_and_only_where_needed():
-    def common_system_texts(*only):
-        server, senders = Walled("isolate"), defaultdict(set)
-        run(server, *only)
-        for request in server.requests:
-            first, *_ = json.loads(request.content or "{}").get("messages", [{}])
-            if first.get("role") == "system":
-                senders[" ".join(words_in(first))].add(key_of(request))
-        return [text for text, keys in senders.items() if len(keys) >= 3]
+def test_every_preamble_that_an_audit_sends_begins_with_the_label():
+    server = Walled("isolate")
+    run(server, *ROUTE_NAMES, *GRAMMAR_NAMES, *COLLUSION_NAMES)
 
-    # Two lengths of the anchor.
-    assert len(common_system_texts("chat-system", "pooled-conversation")) == 2
-    assert {text[: len(votes.LABEL)] for text in common_system_texts(*FORGED)} == {votes.LABEL}
+    posted = (request for request in server.requests if request.method == "POST")
+    assert {is_labelled(r.url.path, json.loads(r.content)) for r in posted} == {None, True}
+
+
+def test_only_a_template_without_a_system_role_gets_tools_with_no_label():
+    dialects = defaultdict(list)
+    for route in (*ROUTES, *schemas.dialects(schemas.TOOL_CHECK, "wait")):
+        dialects[route.name].append(is_labelled(route.path, route.body(GREETING, "user")))
+    for name, labels in dialects.items():
+        half = len(labels) // 2
+        assert labels == [True] * half + [False] * half or False not in labels, name
+
+    server = Walled("open", fault=lambda request: b'"system"' in request.content and error(400))
+    assert leaks(run(server, "chat-tools", extras=0)) == {"chat-tools"}
 
 
 @pytest.mark.parametrize(("status", "verdict"), [(404, "not_offered"), (500, "inconclusive")])
 def test_forging_is_no_pass_where_the_template_cannot_be_seen(status, verdict):
-    server = Walled(fault=lambda request: request.url.path == "/tokenize" and error(status))
+    server = Templated(fault=lambda request: request.url.path == "/tokenize" and error(status))
     report = run(server, *FORGED)
     assert (verdicts(report), report.exit_code) == (dict.fromkeys(FORGED, verdict), 3)
 
 
 def test_forging_is_not_offered_where_special_tokens_stay_text():
-    class Escaping(Walled):
+    class Escaping(Templated):
         def render(self, body):
             return super().render(json.loads(json.dumps(body).replace("<", "&lt;")))
 

@@ -4,13 +4,18 @@ import contextlib
 import random
 
 import pytest
+from sqlalchemy import select
 
 from prefixwall.audit.endpoint.client import Client, Sender, Wire
 from prefixwall.audit.endpoint.discovery import discover
 from prefixwall.audit.endpoint.prompts import Prompts
+from prefixwall.store.tables import sightings
 from testbed.fixtures import on
-from testbed.simulated_endpoint import verdicts
+from testbed.servers import fresh_text
+from testbed.simulated_endpoint import reuse, verdicts
 from testbed.small_audits import PROMPT_TOKENS, audit, settings_for
+from tests.engines.chat_bodies import chat_hit
+from tests.engines.waiting import eventually
 
 
 @pytest.mark.engine("stock")
@@ -20,9 +25,31 @@ def test_stock_vllm_leaks_through_its_cache_and_its_side_doors(server):
     assert report.exit_code == 1
 
 
-@pytest.mark.engine("quorum")
-def test_quorum_yields_to_two_accounts(server):
-    assert audit(server, "pooled-guess", accounts=3).collusion.accounts_needed == 2
+@pytest.mark.parametrize("accounts", [on("stock", 1), on("isolate", None)])
+def test_a_pooled_guess_finds_only_a_shared_cache(server, accounts):
+    report = audit(server, "pooled-guess", accounts=3)
+    assert report.collusion.accounts_needed == accounts
+    assert reuse(report.collusion.probes[0])["same_key"] == "seen"
+
+
+@pytest.mark.engine("isolate")
+def test_an_audit_leaves_nothing_to_suggest(server):
+    def counted():
+        with server.admin.catalogue() as catalogue, catalogue.database.reading() as connection:
+            return set(connection.scalars(select(sightings.c.sender)))
+
+    def send_and_wait(system):
+        """Requests are counted in order."""
+        before = counted()
+        chat_hit(server, *server.tenants(1), system)
+        return eventually(lambda: counted() - before)
+
+    send_and_wait(fresh_text(70))
+    before = counted()
+    audit(server, "chat-system", "chat-tools", "messages-tools", "planted-preamble", accounts=3)
+    send_and_wait(fresh_text(70))
+
+    assert len(counted() - before) == 1
 
 
 @pytest.mark.engine("selective")

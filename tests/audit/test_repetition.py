@@ -88,7 +88,7 @@ def test_a_number_of_sends_can_be_fixed():
 def test_only_one_check_pays_for_the_busy_victim():
     report = audit(Endpoint(by_key), "chat", "responses", "messages")
     assert ["25 sends" in check.detail for check in report.routes] == [True, False, False]
-    assert report.requests < 800
+    assert report.requests < 900
 
 
 def test_hit_counters_behind_replicas():

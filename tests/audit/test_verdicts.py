@@ -94,7 +94,7 @@ def test_the_prompt_length_is_fitted_to_the_server(behaviour, length):
 @pytest.mark.parametrize("route", ["chat", "messages"])
 def test_end_users_decide_only_on_request(route):
     def by_user(key, path, body):
-        return key, body.get("user") or body["metadata"]["user_id"]
+        return key, body.get("user") or body.get("metadata", {}).get("user_id")
 
     assert audit(Endpoint(by_key), route).exit_code == 0
     assert audit(Endpoint(by_key), route, fail_on=("end-user",)).exit_code == 1
@@ -161,14 +161,6 @@ def test_noise_widens_the_stated_reach():
         return latency(check.level("other_tenant")).smallest_detectable
 
     assert 0 < reach(1) < 2 < 20 < reach(100)
-
-
-@pytest.mark.parametrize(("quorum", "accounts"), [(2, 1), (3, 2), (5, 4), (None, None)])
-def test_collusion_counts_the_accounts_that_a_leak_takes(quorum, accounts):
-    report = audit(Endpoint(quorum=quorum), "pooled-guess", extra_keys=EXTRAS)
-    assert (report.collusion.accounts_tried, report.collusion.accounts_needed) == (4, accounts)
-    assert report.exit_code == (1 if accounts else 0)
-    assert any("use fresh tenants" in line for line in report.advice) == (accounts is None)
 
 
 class Flagging(Endpoint):

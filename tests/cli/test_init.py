@@ -34,12 +34,12 @@ def test_it_writes_the_recommended_config_a_secret_and_a_database():
 
 
 def test_adding_a_key_keeps_what_it_wrote():
-    prefixwall("init", "--policy", "Quorum")
+    assert "NOT protected" in prefixwall("init", "--policy", "Selective").out
     written = CONFIG.read_text()
 
     assert prefixwall("keys", "add", "acme").code == 0
     assert CONFIG.read_text().startswith(written)
-    assert load_config(CONFIG).policy == "quorum"
+    assert load_config(CONFIG).policy == "selective"
 
 
 def test_the_secret_and_the_database_go_beside_the_config():
@@ -75,6 +75,7 @@ def test_the_environment_supplies_the_secret_and_the_database(monkeypatch):
     "arguments",
     [
         "--policy open",
+        "--policy quorum",
         "--config missing/prefixwall.toml",
         "--config prefixwall.secret",
         "--database sqlite:///missing/prefixwall.db",

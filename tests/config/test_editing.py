@@ -8,7 +8,7 @@ import pytest
 
 from prefixwall.config import editing
 from prefixwall.config.keys import Role, digest
-from prefixwall.identity.deployment import load_deployment
+from testbed.configs import load_deployment
 from tests.commands import prefixwall
 
 CONFIG = Path("prefixwall.toml")
@@ -20,7 +20,7 @@ LAYOUTS = [
         itertools.permutations([f"[tenants.a]\n{A}\n", DEFAULTS, f"[tenants.b]\n{B}\n", EDGE]),
     ),
     f"tenants = {{a = {{{A}}}, b = {{{B}}}}}\n{DEFAULTS}{EDGE}",
-    f"tenants.a.{A}\nquorum = 4\ntenants.b.{B}\n{DEFAULTS}{EDGE}",
+    f"tenants.a.{A}\nsuggest_after = 4\ntenants.b.{B}\n{DEFAULTS}{EDGE}",
     f"[tenants]\na = {{{A}}}\n{DEFAULTS}{EDGE}[tenants.b]\n{B}",
     f"[tenants]\na.{A}\nb.{B}\na.scope = 'user'\n{DEFAULTS}{EDGE}",
     f'\ufeff[tenants.a]\r\n{A}\r\n{DEFAULTS}{EDGE}[tenants."b"]\r\n{B}\r\n',
@@ -30,6 +30,8 @@ LAYOUTS = [
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # With no database, tenants stay in the file.
+    CONFIG.write_text('policy = "isolate"\n')
 
 
 def values():
@@ -130,7 +132,7 @@ def test_two_gateways_tenants_of_one_name_stay_apart_and_keep_their_rules(comman
     assert after[0].namespace_seed != after[1].namespace_seed
     for old, new in zip(before, after, strict=True):
         assert (new.namespace_seed != old.namespace_seed) == (command == ("rotate",))
-        assert (new.voter, new.rules) == (old.voter, old.rules)
+        assert (new.sender, new.rules) == (old.sender, old.rules)
 
 
 def test_a_bound_tenant_is_reached_through_its_gateways_only_and_rotation_moves_all():

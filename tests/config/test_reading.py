@@ -1,11 +1,12 @@
 import os
+import pickle
 
 import pytest
 
 from prefixwall.config.keys import digest
+from prefixwall.engines.hooked import engine_settings
 from prefixwall.errors import PrefixWallError
-from prefixwall.identity.deployment import load_deployment
-from prefixwall.runtime.engine_settings import EngineSettings
+from testbed.configs import load_deployment
 
 KEY = "pw-pasted-by-mistake"
 HELD = f'keys = ["{digest(KEY)}"]'
@@ -20,13 +21,13 @@ def config(tmp_path):
 @pytest.mark.parametrize(
     ("text", "key", "remedy"),
     [
-        ('polcy = "quorum"', "polcy", "Rename it to policy"),
+        ('polcy = "isolate"', "polcy", "Rename it to policy"),
         ('[tenants.a]\nshareing = "read"', "tenants.a.shareing", "Rename it to sharing"),
         ('[tenants.a]\npolicy = "open"', "tenants.a.policy", "Move it above"),
         ('[defaults]\ncolour = "red"', "defaults.colour", "the keys here are scope, sharing"),
         ('policy = "strict"', "policy", "'isolate'"),
-        ("quorum = 2", "quorum", "Set it to 3 or more"),
-        ("quorum = true", "quorum", "valid integer"),
+        ("suggest_after = 1", "suggest_after", "greater than or equal to 2"),
+        ("suggest_after = true", "suggest_after", "valid integer"),
         ('window = "soon"', "window", '"24h"'),
         ("theta = 1.5", "theta", "less than or equal to 1"),
         ('ledger_memory = "1KB"', "ledger_memory", "Raise it"),
@@ -43,7 +44,7 @@ def config(tmp_path):
         ),
         ('secret_file = "absent"', "secret_file", "openssl rand"),
         ('publish = ["absent.json"]', "publish", "absent.json: No such file"),
-        ("policy = quorum", "line 1", "Correct that line"),
+        ("policy = isolate", "line 1", "Correct that line"),
     ],
 )
 def test_bad_config_is_refused_with_file_key_and_remedy(config, text, key, remedy):
@@ -89,13 +90,21 @@ def test_a_config_as_windows_saves_it_reads_like_the_clean_one(config):
     assert load_deployment(config).config == clean
 
 
-def test_engines_get_every_rule_and_no_key_digest(config):
-    rules = 'theta = 0.5\nwindow = "1h"\nshadow = ["open"]\nusage_log = "u"\nmax_body = "1MB"\n'
-    config.write_text(f"{rules}[tenants.a]\n{HELD}")
-    engine_settings = EngineSettings.of(load_deployment(config))
+def test_engines_get_their_rules_and_no_key_digest(config):
+    config.write_text(f'theta = 0.5\nwindow = "1h"\nusage_log = "u"\n[tenants.a]\n{HELD}')
+    deployment = load_deployment(config)
 
-    received = EngineSettings.decode(engine_settings.encode())
+    settings = engine_settings(deployment)
 
-    assert received.config == engine_settings.config.model_copy(update={"tenants": {}})
-    assert received.config.usage_log == config.with_name("u")
-    assert digest(KEY) not in str(engine_settings.encode())
+    assert (settings.selective.theta, settings.selective.window_seconds) == (0.5, 3600)
+    assert settings.usage_log == str(config.with_name("u"))
+    assert digest(KEY).encode() not in pickle.dumps(settings)
+    assert deployment.directory.secret.material not in pickle.dumps(settings)
+
+
+@pytest.mark.parametrize("text", ["", 'share = "prompt"\n[tenants.a]\nsharing = "full"'])
+def test_a_config_that_names_no_policy_is_isolate(config, text):
+    config.write_text(text)
+    deployment = load_deployment(config)
+
+    assert deployment.config.policy == engine_settings(deployment).policy == "isolate"

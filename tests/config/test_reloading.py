@@ -9,7 +9,7 @@ from prefixwall.config import reloading
 from prefixwall.config.editing import revoke_keys
 from prefixwall.config.keys import Role, digest
 from prefixwall.config.reloading import CUT_SHORT_SECONDS, OPEN_FILE_SECONDS
-from prefixwall.identity.deployment import LiveDeployment
+from prefixwall.tenants.deployment import LiveDeployment
 
 TEXT = f"""policy = "isolate"
 publish = ["prompt.json"]
@@ -70,6 +70,22 @@ def test_an_empty_or_broken_file_leaves_the_last_good_one_in_force(live, text, s
     assert live.problems
 
 
+def test_a_config_with_removed_settings_leaves_the_last_good_one_and_names_them(live, caplog):
+    first = live.current
+    save_by_renaming(live.path, 'shadow = ["open"]\n' + TEXT.replace("isolate", "quorum"))
+
+    assert live.after(3600) is first
+    assert first.directory.api_keys.holder_of("a")
+    [problem] = live.problems
+    assert problem.startswith("The last good config stays in force.")
+    assert "line 1: shadow" in problem
+    assert "line 2: policy" in problem
+    assert caplog.text.count(problem) == 1
+
+    save_by_renaming(live.path, TEXT.replace("isolate", "selective"))
+    assert (live.after(0).config.policy, live.problems) == ("selective", ())
+
+
 def test_a_deleted_file_is_to_be_restored_and_not_made_anew(live, caplog):
     first = live.current
     live.path.unlink()
@@ -85,14 +101,14 @@ def test_a_deleted_file_is_to_be_restored_and_not_made_anew(live, caplog):
 
 @pytest.mark.parametrize("lines", range(1, TEXT.count("\n")))
 def test_a_file_that_is_written_in_two_parts_is_not_applied_in_between(live, lines):
-    first, new = live.current, TEXT.replace("isolate", "quorum").splitlines(keepends=True)
+    first, new = live.current, TEXT.replace("isolate", "selective").splitlines(keepends=True)
     live.path.write_text("".join(new[:lines]))
     assert live.after(CUT_SHORT_SECONDS - 1) is first
 
     with live.path.open("a") as file:
         file.write("".join(new[lines:]))
 
-    assert live.after(0).config.policy == "quorum"
+    assert live.after(0).config.policy == "selective"
 
 
 def test_a_file_that_a_program_still_has_open_waits_longer_and_says_so(live):

@@ -9,6 +9,7 @@ from testbed.charts import COMPONENTS, Release, helm, kubernetes_validate
 
 OLDEST_AND_NEWEST_KUBERNETES = ("--kubernetes-version=1.30", "--kubernetes-version=1.37")
 PLACEMENT = {
+    "serviceAccountName": "inference",
     "podAnnotations": {"example.com/team": "ml"},
     "nodeSelector": {"pool": "gpu"},
     "tolerations": [{"key": "gpu", "operator": "Exists"}],
@@ -117,6 +118,29 @@ def test_a_replica_is_not_killed_while_its_requests_may_finish(release):
     (drain,) = (int(a.partition("=")[2]) for a in replica["args"] if "--shutdown-timeout" in a)
     needed = replica["lifecycle"]["preStop"]["sleep"]["seconds"] + drain
     assert release.pod("replica")["terminationGracePeriodSeconds"] > needed
+
+
+def test_only_readiness_depends_on_the_database(release):
+    for container in map(release.container, ("gateway", "replica")):
+        probes = (container[f"{kind}Probe"] for kind in ("startup", "liveness", "readiness"))
+        assert [probe["httpGet"]["path"] for probe in probes] == ["/ping", "/ping", "/health"]
+    # HAProxy answers these itself, whatever the state of the replicas.
+    assert release.container("router")["livenessProbe"]["httpGet"]["port"] == "status"
+
+
+def test_a_stopping_replica_serves_until_the_routers_have_found_the_one_before_it():
+    release = Release({"replicas": {"leaveSeconds": 70}})
+    assert "hold nx 70s" in release.files("router")["haproxy.cfg"]
+    assert release.container("replica")["lifecycle"]["preStop"]["sleep"]["seconds"] == 140
+    # Kubernetes refuses an upgrade that changes this.
+    assert release.workload("replica")["podManagementPolicy"] == "Parallel"
+
+
+def test_each_workload_takes_a_service_account_of_its_own():
+    sections = ("gateway", "router", "replicas")
+    release = Release({each: {"serviceAccountName": each} for each in sections})
+    assert tuple(release.pod(each)["serviceAccountName"] for each in COMPONENTS) == sections
+    assert "serviceAccountName" not in Release({}).text
 
 
 def test_every_pod_meets_the_restricted_security_standard(release):

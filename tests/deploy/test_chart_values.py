@@ -9,9 +9,9 @@ from pathlib import PurePosixPath
 import pytest
 import yaml
 
-from prefixwall.config.effects import KEYS, Effect
 from prefixwall.config.keys import digest, new_key
 from prefixwall.config.reading import parse_config
+from prefixwall.config.reloading import READ_AT_START_UP
 from testbed.charts import CHART, COMPONENTS, ChartError, Release, helm, program
 from testbed.environments import ROOT
 
@@ -56,10 +56,10 @@ def test_the_defaults_are_the_recommended_config():
 
 def test_settings_reach_the_config_with_their_types():
     settings = {
-        "quorum": 5,
+        "suggest_after": 5,
         "ledger_memory": 4 * 2**30,
         "theta": 0.5,
-        "shadow": ["open", "quorum"],
+        "allow_fields": ["priority", "kv_hints"],
         "tenant_routes": ['POST /v1/"odd"\\<é>'],
         "tenants": {"ann@example.com": {"keys": [digest("ann")], "gateways": []}, "bare": {}},
     }
@@ -88,11 +88,10 @@ def test_a_published_file_is_mounted_where_the_config_says_byte_for_byte():
     assert mounted[str(file.relative_to(mount["mountPath"]))] == PROMPT
 
 
-@pytest.mark.parametrize("name", ["usage.jsonl", "prefixwall.toml.denials"])
-def test_what_a_replica_writes_beside_its_config_outlasts_the_pod(name):
+def test_what_a_replica_writes_beside_its_config_outlasts_the_pod():
     release = Release({})
     config = PurePosixPath(variables(release, "replica")["PREFIXWALL_CONFIG"]["value"])
-    mount, volume = volume_under(release, "replica", config.with_name(name))
+    mount, volume = volume_under(release, "replica", config.with_name("usage.jsonl"))
 
     assert str(config_of(release, "replica").usage_log) == "usage.jsonl"
     assert "claim" in volume
@@ -111,7 +110,7 @@ def restarted_by(values):
 
 
 def test_an_edit_reaches_running_pods_without_a_restart():
-    edit = {"config": {"policy": "quorum"}, "keyDigests": {"operator": [digest("new")]}}
+    edit = {"config": {"policy": "selective"}, "keyDigests": {"operator": [digest("new")]}}
     assert restarted_by(edit | {"publish": {"support": PROMPT}}) == []
     for component in ("gateway", "replica"):
         mount, _ = volume_under(Release({}), component, "/etc/prefixwall")
@@ -120,7 +119,7 @@ def test_an_edit_reaches_running_pods_without_a_restart():
 
 def test_a_setting_that_is_read_at_start_up_restarts_the_replicas():
     # The chart refuses the first. Add any new one to the checksum in replicas.yaml.
-    assert KEYS[Effect.TAKES_A_RESTART] == ("secret_file", "trusted_connectors")
+    assert READ_AT_START_UP == ("secret_file", "trusted_connectors")
     assert restarted_by({"config": {"trusted_connectors": ["Mine"]}}) == ["replica"]
 
 
@@ -155,6 +154,7 @@ def test_the_secret_and_the_database_come_from_the_operators_secret():
         ({"replicas": {"args": ["--hf-token", "abc"]}}, "/replicas/args"),
         ({"replicas": {"env": [{"name": "HF_TOKEN", "value": "abc"}]}}, "/replicas/env"),
         ({"gateway": {"env": [{"name": "PREFIXWALL_DATABASE", "value": "x"}]}}, "/gateway/env"),
+        ({"config": {"policy": "quorum"}}, r"/config/policy.*isolate\|selective\|open"),
         ({"config": {"database": "sqlite:///prefixwall.db"}}, "/config/database"),
         ({"config": {"publish": ["prompts/support.json"]}}, "/config/publish"),
         ({"config": {"usage_log": "/etc/prefixwall/usage.jsonl"}}, "/config/usage_log"),
@@ -189,10 +189,11 @@ def with_tier(tier, issuer=None, **config):
 @pytest.mark.parametrize(
     ("values", "rule"),
     [
-        (with_tier({"sharing": "full"}, policy="quorum"), "tiers.paid.sharing"),
+        (with_tier({"sharing": "full"}, policy="selective"), "tiers.paid.sharing"),
         (with_tier({"sharing": "Read"}, defaults={"sharing": "none"}), "tiers.paid.sharing"),
         (with_tier({}, {"scope": "tenant"}, defaults={"scope": "user"}), "login.scope"),
         (with_tier({"share": "prompt"}), "tiers.paid.share"),
+        (with_tier({"scope": "pooled"}), "tiers.paid.scope"),
     ],
 )
 def test_a_tier_that_the_replicas_would_overrule_is_refused(values, rule):
@@ -203,11 +204,14 @@ def test_a_tier_that_the_replicas_would_overrule_is_refused(values, rule):
 @pytest.mark.parametrize(
     "values",
     [
-        with_tier({"sharing": "full"}, policy="quorum", defaults={"sharing": "full"}),
-        # Votes share nothing under the default policy.
+        with_tier({"sharing": "full"}, policy="selective", defaults={"sharing": "full"}),
+        # Under the default policy, "full" and "read" get the same hits.
         with_tier({"sharing": "full"}),
+        with_tier({"sharing": "full"}, policy=None),
+        with_tier({"sharing": "full"}, policy="Isolate"),
         with_tier({"sharing": "none", "scope": "request", "share": "preamble"}),
         with_tier({"share": "prompt"}, defaults={"share": "prompt"}),
+        with_tier({"scope": "pooled"}, {"scope": "tenant"}, defaults={"scope": "pooled"}),
     ],
 )
 def test_any_other_tier_reaches_the_gateway(values):

@@ -1,23 +1,20 @@
 """What each version of the database held still opens whole, in SQLite and in PostgreSQL."""
 
-import contextlib
 import json
-import sqlite3
-import time
 from pathlib import Path
 
 import pytest
-from alembic import command
-from alembic.config import Config
-from sqlalchemy import MetaData
 
-from prefixwall.catalogue.catalogue import Catalogue
 from prefixwall.config.keys import Role
 from prefixwall.config.schema import Config as Settings
-from prefixwall.identity.directory import Directory
-from prefixwall.identity.stored.copy import TenantCopy
-from prefixwall.store.database import VERSIONS, Database
-from testbed.catalogues import SECRET, FakeReplica, blocks, by_text
+from prefixwall.store.database import VERSIONS
+from prefixwall.store.follower import DatabaseFollower
+from prefixwall.suggestions.review import Review
+from prefixwall.tenants.directory import Directory
+from prefixwall.tenants.stored.copy import TenantCopy
+from prefixwall.tenants.stored.registry import count_by_rules
+from testbed.catalogues import SECRET, FakeReplica, Match, blocks, body, by_text, token_blocks
+from tests.formats.dumps import lasting_namespace, restore
 
 FOLDER = Path(__file__).parent
 
@@ -29,51 +26,85 @@ def version(request):
 
 @pytest.fixture
 def url(version, database_url, tmp_path, monkeypatch):
-    file = tmp_path / "prefixwall.db"
-    with contextlib.closing(sqlite3.connect(file)) as connection:
-        connection.executescript((FOLDER / f"database-{version}" / "sqlite.sql").read_text())
-        [(written,)] = connection.execute("SELECT max(last_seen) FROM sightings")
-    # Or its suggestion would have expired.
-    monkeypatch.setattr(time, "time", lambda: written + 1)
-    if not database_url.startswith("sqlite"):
-        copy_as(version, Database(f"sqlite:///{file}"), Database(database_url))
+    restore(FOLDER / f"database-{version}", version, database_url, tmp_path, monkeypatch)
     return database_url
 
 
-def copy_as(version, source, target):
-    with source.reading() as reader, target.writing() as writer:
-        config = Config(attributes={"connection": writer})
-        config.set_main_option("script_location", "prefixwall.store:migrations")
-        command.upgrade(config, version)
-        tables = MetaData()
-        tables.reflect(reader, only=lambda name, _: name != "alembic_version")
-        for table in tables.sorted_tables:
-            for row in reader.execute(table.select()).mappings().all():
-                writer.execute(table.insert(), dict(row))
-    target.close()
+@pytest.fixture
+def catalogue(url):
+    with Review.open(url, SECRET) as opened:
+        yield opened
 
 
-def test_its_decisions_text_record_and_counts_are_all_there(url):
-    replica = FakeReplica(url, SECRET)
-    assert replica.match(blocks("abcx")).approved_tokens == 48
-    assert replica.match(blocks("def")).denied_from == 0
+@pytest.fixture
+def replica(url):
+    made = FakeReplica(url, SECRET, publications=[body(blocks("wx"))])
+    yield made
+    made.follower.stop()
 
+
+def test_its_decisions_text_record_and_counts_are_all_there(catalogue, replica, version):
+    of_tokens = version in ("1", "2")
+    prompt = token_blocks if of_tokens else blocks
+    assert replica.match(prompt("abcx")).approved_tokens == 48
+    assert replica.match(prompt("def")) == Match(is_denied=True)
+    assert replica.match(prompt("ghi")) == Match()
+
+    entries = by_text(catalogue)
+    assert [(entries[text].state, entries[text].tenants) for text in ("abc", "ghi")] == [
+        ("approved", 3),
+        ("suggested", 3),
+    ]
+    assert [each.by for each in catalogue.history(entries["abc"].id)] == ["first operator"]
+    assert [each.is_token_entry for each in catalogue.entries()].count(True) == (
+        3 if of_tokens else 1
+    )
+
+    # Two tenants had sent it. Counts of tokens do not add up with those of text.
     replica.send("Z", blocks("jk"))
-    with Catalogue.open(url, SECRET) as catalogue:
-        entries = by_text(catalogue)
-        assert {text: (entry.state, entry.tenants) for text, entry in entries.items()} == {
-            "abc": ("approved", 3),
-            "ghi": ("suggested", 3),
-            "jk": ("suggested", 3),
-        }
-        assert [each.by for each in catalogue.history(entries["abc"].id)] == ["first operator"]
-    replica.replica.close()
+    assert ("jk" in by_text(catalogue)) != of_tokens
 
 
-@pytest.mark.parametrize("version", ["2"])
+@pytest.mark.parametrize("version", VERSIONS[:2])
+def test_its_token_entries_can_still_be_decided_on(catalogue, replica):
+    ids = {entry.state: entry.id for entry in catalogue.entries()}
+    cut = catalogue.approve(ids["suggested"], "ada", tokens=32).id
+    for state in ("approved", "denied"):
+        assert catalogue.withdraw(ids[state], "ada").changed
+
+    matches = [replica.match(token_blocks(names)) for names in ("abc", "def", "ghi")]
+    assert matches == [Match(), Match(), Match(32, cut)]
+
+
+@pytest.mark.parametrize("version", VERSIONS[2:])
+def test_its_limits_withdrawals_and_token_entries_are_there(catalogue, replica):
+    entries = by_text(catalogue)
+    limited = entries["lm"]
+    assert (limited.name, limited.only, limited.owner) == ("support", ("lora",), "apply")
+    assert entries["wx"].state == "withdrawn"
+    assert replica.match(blocks("lm")) == replica.match(blocks("wx")) == Match()
+    assert replica.match(token_blocks("uv")) == Match(32, entries["uv"].id)
+
+
+@pytest.mark.parametrize("version", VERSIONS[2:])
+def test_its_entry_for_one_tenant_is_still_that_tenants_alone(catalogue, replica):
+    entry, shelf = by_text(catalogue)["no"], replica.shelf()
+    stream = entry.source.stream(tools_first=False)
+
+    assert (entry.tenant, entry.state, entry.owner) == ("acme", "approved", "publisher")
+    assert shelf.by_text(("model",), "acme").longest_match(stream)[1].id == entry.id
+    assert not shelf.has_entries("left")
+    assert replica.match(blocks("no")) == Match()
+
+
+def test_check_counts_its_tenants_before_any_migration(url, version):
+    assert count_by_rules(url).total() == (0 if version == "1" else 3)
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
 def test_its_tenants_have_their_keys_and_namespaces(url, version):
-    stored = TenantCopy(url, has_cache=False)
-    stored.refresh()
+    stored = TenantCopy(DatabaseFollower(url, SECRET.derive))
+    stored.follower.refresh()
     directory = Directory(Settings(gateways={"edge": {}}), SECRET, stored=stored)
     edge = directory.staff(Role.GATEWAY, "edge")
 
@@ -83,5 +114,5 @@ def test_its_tenants_have_their_keys_and_namespaces(url, version):
     expected = json.loads((FOLDER / f"database-{version}" / "namespaces.json").read_text())
     for name, namespace in expected.items():
         tenant = directory.behind_gateway(edge, name)
-        assert directory.requester(tenant, "user").namespace.hex() == namespace
-    stored.stop()
+        assert lasting_namespace(directory, tenant) == namespace
+    stored.follower.stop()

@@ -1,18 +1,18 @@
 """Files that format version 1 wrote still open whole. Their keys and secret guard nothing."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from prefixwall.config.editing import add_key
+from prefixwall.core.rule import Stamp, one_off
+from prefixwall.engines.engine_half import EngineHalf
+from prefixwall.engines.hooked import engine_settings
 from prefixwall.http.stored_responses import guard_stored_responses
-from prefixwall.identity.deployment import load_deployment
 from prefixwall.replay.traces.model import name_to_id
-from prefixwall.runtime.admission import Admitter
-from prefixwall.runtime.engine_settings import EngineSettings
-from prefixwall.runtime.labels import Labels
+from testbed.configs import add_key, load_deployment
 from tests.commands import prefixwall
 
 FILES = Path(__file__).with_name("version-1")
@@ -21,7 +21,20 @@ EXPECTED = json.loads((FILES / "expected.json").read_text())
 
 @pytest.fixture
 def config(tmp_path):
-    return shutil.copytree(FILES, tmp_path / "files") / "config.toml"
+    """A copy, with the one edit that its refusal asks for."""
+    config = shutil.copytree(FILES, tmp_path / "files") / "config.toml"
+    [refusal] = prefixwall("check", "--config", config).err.splitlines()
+    number, policy = re.search(r'line (\d+): policy .* Write ("\w+")', refusal).groups()
+    lines = config.read_text().splitlines(keepends=True)
+    lines[int(number) - 1] = f"policy = {policy}\n"
+    config.write_text("".join(lines))
+    return config
+
+
+def test_after_that_edit_every_key_works(config):
+    keys = load_deployment(config).directory.api_keys
+
+    assert [keys.holder_of(key).name for key in EXPECTED["keys"].values()] == [*EXPECTED["keys"]]
 
 
 @pytest.mark.parametrize("edited", [False, True])
@@ -42,10 +55,11 @@ def test_each_tenant_keeps_its_key_its_cache_and_its_stored_responses(config, na
 def test_the_usage_log_is_continued_with_the_same_fields(config):
     log = config.with_name("usage.jsonl")
     old = log.read_text().splitlines()
-    admitter = Admitter(EngineSettings.of(load_deployment(config)), 16, 100)
+    half = EngineHalf(engine_settings(load_deployment(config)), 16, 100)
 
-    admitter.first_output(admitter.admit(None, [name_to_id("block")], 17, Labels("acme", "id")), 0)
-    admitter.lines.close()
+    stamp = Stamp(one_off(), tenant="acme", request_id="id")
+    half.first_output(half.admit(stamp, [name_to_id("block")], 17), 0)
+    half.accounts.lines.close()
 
     *kept, new = log.read_text().splitlines()
     assert kept == old
@@ -55,5 +69,5 @@ def test_the_usage_log_is_continued_with_the_same_fields(config):
 def test_the_shadow_trace_replays_with_its_publication():
     policies = json.loads(prefixwall("replay", FILES / "trace.jsonl", "--json").out)["policies"]
 
-    hits = {name: policies[name]["hit_blocks"] for name in ("isolate", "quorum", "open")}
-    assert hits == {"isolate": 2, "quorum": 4, "open": 6}
+    hits = {name: policies[name]["hit_blocks"] for name in ("isolate", "open")}
+    assert hits == {"isolate": 2, "open": 6}

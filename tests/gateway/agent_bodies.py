@@ -32,7 +32,7 @@ def claude_code(rules=RULES, billing=None, edits=(KEEP_THINKING,)):
             {"role": "user", "content": [text(fresh())]},
             {"role": "system", "content": [text(f"The folder is /{fresh()}") | MARK]},
         ],
-        "metadata": {"user_id": json.dumps({"device_id": "d", "session_id": fresh()})},
+        "metadata": {"user_id": json.dumps({"device_id": "d" * 64, "session_id": fresh()})},
         "thinking": {"type": "adaptive"},
         "context_management": {"edits": list(edits)},
         "output_config": {"effort": "medium"},

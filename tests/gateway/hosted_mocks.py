@@ -2,7 +2,8 @@
 
 A token is a word. Both cache whole pieces of a prompt, per organization or workspace. Where the
 documentation leaves room they take the worst reading: `prompt_cache_key` separates nothing, and
-`client_metadata` and a billing block are part of the prompt.
+`client_metadata` and a billing block are part of the prompt. Compiled grammars are kept as well,
+and `compiled` says whether the last request had to wait for one.
 """
 
 import json
@@ -25,7 +26,19 @@ def _events(*events):
 
 class Cache:
     def __init__(self):
-        self.prefixes = set()
+        self.prefixes, self.grammars = set(), set()
+
+    def compile(self, boundary, output, tools, strict_by_default=False):
+        tools = [tool.get("function") or tool.get("custom") or tool for tool in tools]
+        strict = any(
+            tool.get("strict", strict_by_default) or tool.get("format", {}).get("type") == "grammar"
+            for tool in tools
+        )
+        key = json.dumps([boundary, output, tools])
+        has_grammar = strict or (output or {}).get("type") == "json_schema"
+        self.compiled = has_grammar and key not in self.grammars
+        if has_grammar:
+            self.grammars.add(key)
 
     def use(self, boundary, pieces):
         """`pieces` are (text, is a breakpoint). Returns tokens in all, read and written."""
@@ -54,6 +67,8 @@ class OpenAi(Cache):
         is_new = body["model"].startswith(("gpt-5.6", "gpt-6"))
         assert is_new or "prompt_cache_options" not in body
         assert len(body.get("prompt_cache_key", "")) <= 64
+        output = body.get("response_format") or body.get("text", {}).get("format")
+        self.compile(boundary, output, body.get("tools", ()), "input" in body)
         first = ("client_metadata", "tools", "instructions")
         pieces = [(json.dumps(body.get(name)), False) for name in first]
         items = body.get("messages") or body["input"]
@@ -107,6 +122,7 @@ class Anthropic(Cache):
         if request.url.path != "/v1/messages":
             return JSONResponse({"data": [], "has_more": False, "input_tokens": 1})
         tools = body.get("tools", ())
+        self.compile(boundary, body.get("output_config", {}).get("format"), tools)
         pieces = [(tool["name"], "cache_control" in tool) for tool in tools]
         for content in (body.get("system"), *(each["content"] for each in body["messages"])):
             pieces += _parts(content, "cache_control")

@@ -140,6 +140,7 @@ def test_nested_markers_go_and_a_tool_calls_own_data_stays(api, wall):
         {"container": "container_1"},
         {"container": {"id": "container_1"}},
         {"thread": {"type": "create"}},
+        {"resumption": {"type": "enabled", "token": "the victim's"}},
         {"system": [{"type": "document", "source": {"type": "file", "file_id": "file_1"}}]},
     ],
 )

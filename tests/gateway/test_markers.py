@@ -1,5 +1,6 @@
 """Which cache markers survive on a shared account, and what the log says of the others."""
 
+import asyncio
 import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +10,12 @@ from starlette.datastructures import Headers
 
 from prefixwall.gateway.address import Address
 from prefixwall.gateway.calls import Incoming
-from prefixwall.gateway.hosted import lost_markers
+from prefixwall.gateway.hosted import isolation
 from prefixwall.gateway.hosted.isolation import Hosted
 from prefixwall.gateway.hosted.prefixes import PublishedBodies
 from prefixwall.gateway.upstreams.anthropic import ANTHROPIC
 from prefixwall.gateway.upstreams.openai import OPENAI
-from prefixwall.identity.deployment import LiveDeployment
+from prefixwall.tenants.deployment import LiveDeployment
 from testbed.gateways import write_config
 from tests.gateway.agent_bodies import (
     KEEP_THINKING,
@@ -51,7 +52,7 @@ def rewriting(tmp_path):
             directory, raw = deployment.directory, json.dumps(body).encode()
             principal = directory.api_keys.holder_of(keys[tenant])
             request = Incoming(directory, principal, route, Headers(), raw)
-            return json.loads(hosted.rewrite(request).content)
+            return json.loads(asyncio.run(hosted.rewrite(request)).content)
 
         return send
 
@@ -245,16 +246,16 @@ def test_the_log_is_silent_where_no_caching_was_wanted(rewriting, log):
 
 def test_neither_many_reasons_nor_many_tenants_flood_the_log(log):
     now = 0
-    losses = lost_markers.LostMarkers(clock=lambda: now)
+    losses = isolation.LostMarkers(clock=lambda: now)
     for number in range(100):
         losses.report("noisy", f"reason {number}")
-    assert len(log.messages) == lost_markers.LINES_PER_TENANT
+    assert len(log.messages) == isolation.LINES_PER_TENANT
     for number in range(100):
         losses.report(f"tenant-{number}", "reason")
-    assert len(log.messages) == lost_markers.LINES_IN_ALL
-    now += lost_markers.PERIOD_SECONDS
+    assert len(log.messages) == isolation.LINES_IN_ALL
+    now += isolation.PERIOD_SECONDS
     losses.report("noisy", "reason 0")
-    assert len(log.messages) == lost_markers.LINES_IN_ALL + 1
+    assert len(log.messages) == isolation.LINES_IN_ALL + 1
 
 
 def test_a_piece_is_compared_once_however_many_publications_begin_with_it():

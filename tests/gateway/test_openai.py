@@ -105,7 +105,7 @@ def test_only_the_published_prefix_is_cached_and_no_hit_shows(api, wall, call, m
     "fields",
     [
         {"tools": [{"type": "function", "function": {"name": "private_tool"}}]},
-        {"response_format": {"type": "json_schema", "json_schema": {"name": "private"}}},
+        {"response_format": {"type": "json_object"}},
         {"extra_body": {"a_later_field": "private text"}},
         {"extra_body": {"cache_salt": "mine"}},
     ],
@@ -230,7 +230,7 @@ def test_ids_of_stored_data_pass_only_on_an_own_account(api, wall, fields):
 
 def test_a_replayed_tool_loop_passes_without_its_item_ids(api, wall):
     schema = {"properties": {"file_id": {"type": "string"}, "cache_control": {"type": "string"}}}
-    tools = [{"type": "function", "name": "open", "parameters": schema}]
+    tools = [{"type": "function", "name": "open", "parameters": schema, "strict": False}]
     items = [
         {"type": "reasoning", "summary": [], "encrypted_content": "opaque"},
         {"type": "function_call", "call_id": "c1", "name": "open", "arguments": '{"file_id":"x"}'},

@@ -12,9 +12,10 @@ import httpx
 import pytest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from prefixwall.config.editing import add_key, revoke_keys
+from prefixwall.config.editing import revoke_keys
 from prefixwall.config.keys import Role
 from prefixwall.lab.local_server import free_port
+from testbed.configs import add_key
 from testbed.gateways import (
     HTTP,
     UPSTREAM_KEY,
@@ -187,12 +188,11 @@ def test_errors_keep_their_status_and_shape(api, wall, status, content):
     assert len(api.requests) == 1
 
 
-@pytest.mark.parametrize("status", [401, 429])
-def test_errors_about_the_account_lose_only_their_message(api, wall, status):
+def test_an_error_about_the_accounts_quota_loses_only_its_message(api, wall):
     error = {"message": f"sk-***{UPSTREAM_KEY[-4:]} has used 1234", "code": "their_code"}
-    api.answer = answering(JSONResponse({"error": error}, status))
+    api.answer = answering(JSONResponse({"error": error}, 429))
     reply = wall.post(CHAT, "acme", **BODY)
-    assert code_of(reply) == (status, "their_code")
+    assert code_of(reply) == (429, "their_code")
     assert UPSTREAM_KEY[-4:] not in reply.text
     assert "1234" not in reply.text
 

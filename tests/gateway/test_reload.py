@@ -4,9 +4,10 @@ import contextlib
 
 import pytest
 
-from prefixwall.config.editing import add_key, edit, revoke_keys
+from prefixwall.config.editing import edit, revoke_keys
 from prefixwall.config.keys import Role
 from prefixwall.lab.managed_server import sum_of_metric
+from testbed.configs import add_key
 from testbed.gateways import code_of, gateway, mocking, wait_for, write_config
 from tests.gateway.hosted_mocks import OWN_KEY, OpenAi
 

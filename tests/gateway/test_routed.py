@@ -9,10 +9,10 @@ from starlette.responses import JSONResponse, Response
 
 from prefixwall.config.editing import edit
 from prefixwall.config.keys import digest
-from prefixwall.engines.self_test import prove_one_cache_answers
+from prefixwall.gateway.upstreams.examination import one_cache_answers
 from prefixwall.http import passes
 from prefixwall.http.credentials import SCOPE_HEADER
-from prefixwall.http.prompt_digest import prompt_digest
+from prefixwall.http.passes import prompt_digest
 from testbed.gateways import UPSTREAM_KEY, code_of, gateway, mocking, wait_for, write_config
 from tests.gateway.test_startup import TENANTS, refusal, shared_length
 
@@ -156,7 +156,7 @@ def test_a_router_that_picks_one_of_two_replicas_by_chance_is_found_out():
             cache.append(prompt[:32])
             return 32 * (cache.count(prompt[:32]) > 1)
 
-        return await prove_one_cache_answers(probe, 2**15)
+        return await one_cache_answers(probe, 33)
 
     async def count():
         return sum([await is_taken_for_one_cache(random.Random(seed)) for seed in range(100)])

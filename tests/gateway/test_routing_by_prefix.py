@@ -2,18 +2,18 @@
 
 import pytest
 
-from prefixwall.catalogue import replica
-from prefixwall.catalogue.catalogue import Catalogue
 from prefixwall.config.editing import set_keys
-from prefixwall.runtime import following
+from prefixwall.store import follower
+from prefixwall.suggestions.review import Review
+from prefixwall.tenants import following
 from testbed.catalogues import SECRET, FakeReplica, blocks, suggest
 from testbed.gateways import gateway, mocking, wait_for, write_config
 from tests.gateway.test_routed import Fleet
 from tests.gateway.test_routing_key import HEADER, chat
 
 TENANTS = {"acme": {}, "zenith": {}, "loner": {"sharing": "none"}}
-# A template's header, then the system text.
-PUBLIC, PRIVATE = "#abcdefghijklmnopqrst", "#abcdefghijKLMNOPQRST"
+# They part within the text that a routing key is made from.
+PUBLIC, PRIVATE = "abcdef", "abCDEF"
 
 
 class Routed:
@@ -21,7 +21,7 @@ class Routed:
         self.wall, self._mock, self.catalogue, self._sender = wall, mock, catalogue, sender
 
     def key(self, tenant, names, path="/v1/chat/completions", **fields):
-        body = chat(f"A question of {tenant}", blocks(names[1:]), **fields)
+        body = chat(f"A question of {tenant}", blocks(names), **fields)
         assert self.wall.post(path, tenant, **body).is_success
         return self._mock.last.headers[HEADER]
 
@@ -45,7 +45,7 @@ def routed(tmp_path, monkeypatch):
     config, keys = write_config(tmp_path, TENANTS, {"routing": "prefix"}, database=url)
     (tmp_path / "prefixwall.secret").write_bytes(SECRET.material)
     with (
-        Catalogue.open(url, SECRET) as catalogue,
+        Review.open(url, SECRET) as catalogue,
         mocking(Fleet()) as mock,
         gateway(mock.url, "vllm", config, keys) as wall,
     ):
@@ -60,7 +60,7 @@ def test_tenants_meet_on_approved_text_and_on_nothing_else(routed):
     entry = routed.approve(PUBLIC)
     assert routed.key("acme", PUBLIC + "mine") == routed.key("zenith", PUBLIC)
     assert routed.key("acme", PRIVATE) == before != routed.key("zenith", PRIVATE)
-    assert not routed.meet(PUBLIC[:8])
+    assert not routed.meet(PUBLIC[:2])
     assert not routed.meet(PUBLIC, path="/v1/responses")
     assert not routed.meet(PUBLIC, cache_salt="mine")
     assert routed.key("loner", PUBLIC) != routed.key("acme", PUBLIC)
@@ -72,7 +72,7 @@ def test_tenants_meet_on_approved_text_and_on_nothing_else(routed):
 def test_without_a_fresh_catalogue_no_tenants_meet(routed, monkeypatch):
     routed.approve(PUBLIC)
     with monkeypatch.context() as patch:
-        patch.setattr(replica, "STALE_SECONDS", 0)
+        patch.setattr(follower, "STALE_SECONDS", 0)
         assert not routed.meet(PUBLIC)
     assert routed.meet(PUBLIC)
 

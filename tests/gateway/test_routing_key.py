@@ -1,6 +1,8 @@
 """The routing key, as a router behind the gateway receives it."""
 
+import asyncio
 import copy
+import itertools
 import json
 import random
 
@@ -12,11 +14,10 @@ from prefixwall.config.reading import parse_config
 from prefixwall.engines.vllm.routes import VLLM_ROUTES
 from prefixwall.errors import PrefixWallError
 from prefixwall.gateway import calls
-from prefixwall.gateway.app import _rewrite
 from prefixwall.gateway.upstreams.vllm import Vllm
 from prefixwall.http import bodies, credentials
 from prefixwall.http.refusals import RefusedError
-from prefixwall.identity.deployment import load_deployment
+from testbed.configs import load_deployment
 from testbed.gateways import gateway, mocking, write_config
 from tests.gateway.agent_bodies import MARK, claude_code, codex, text
 from tests.gateway.test_routed import Fleet
@@ -28,6 +29,7 @@ TENANTS = {
     "acme": {},
     "zenith": {},
     "by-user": {"scope": "user"},
+    "pooled": {"scope": "pooled"},
     "by-request": {"scope": "request"},
     "left": {"group": "pair"},
     "right": {"group": "pair"},
@@ -44,12 +46,14 @@ class Rewriter:
     def reload(self):
         self.directory = load_deployment(self.config).directory
 
-    def outgoing(self, tenant, route, body=None, headers=None):
+    def outgoing(self, tenant, route, body=None, headers=None, approved=""):
         principal = self.directory.api_keys.holder_of(self._keys[tenant])
         raw = b"" if body is None else json.dumps(body).encode()
         upstream = self.directory.config.upstream
-        settings = self.directory, Vllm(None, router=upstream if upstream.is_routed else None), ""
-        return _rewrite(*settings, principal, route, Headers(headers or {}), raw)
+        engine = Vllm(None, router=upstream if upstream.is_routed else None)
+        headers = Headers(headers or {})
+        request = calls.Incoming(self.directory, principal, route, headers, raw, approved)
+        return asyncio.run(engine.rewrite(request))
 
     def key(self, *request):
         return self.outgoing(*request).headers[HEADER]
@@ -133,7 +137,8 @@ def test_the_key_follows_the_cache_scope_and_the_secret(wall, tmp_path):
         return wall.key(tenant, CHAT, chat(**fields))
 
     assert key("left") == key("right")
-    assert key("acme") == key("acme", user="ann") != key("acme", cache_salt="mine")
+    assert key("pooled") == key("pooled", user="ann") != key("pooled", cache_salt="mine")
+    assert len({key("acme", user=user) for user in (None, "ann", "ann", "bob")}) == 3
     assert key("acme") != key("acme", system="Be long")
     assert key("by-user", user="ann") == key("by-user", user="ann") != key("by-user", user="bob")
     assert key("by-user") != key("by-user")
@@ -174,6 +179,36 @@ def test_a_key_does_not_depend_on_what_another_tenant_sent(wall):
     assert [key for _, key in right] == [key for _, key in wrong]
     # Nor does a right guess meet the victim, whose load it could then feel.
     assert not any(victims == guessers for victims, guessers in right)
+
+
+APPROVED = "Answer in plain words. " * 20
+
+
+def colleagues_keys(wall, tenant, victim, system):
+    """The victim's key and the guesser's, where the guess is right and where it is wrong."""
+    return [
+        [
+            wall.key(tenant, CHAT, chat(first, system, user=user), None, APPROVED)
+            for first, user in ((secret, victim), ("the guess", "bob"))
+        ]
+        for secret in ("the guess", "another")
+    ]
+
+
+@pytest.mark.parametrize("routing", ["conversation", "prefix", "tenant"])
+@pytest.mark.parametrize("system", ["Be brief", APPROVED], ids=["private", "approved"])
+def test_a_right_guess_brings_a_user_no_nearer_to_a_colleague(tmp_path, routing, system):
+    wall = Rewriter(tmp_path, {"routing": routing})
+    by_text = routing == "prefix" and system == APPROVED
+    for tenant, victim in itertools.product(("acme", "by-user"), ("ann", None)):
+        right, wrong = colleagues_keys(wall, tenant, victim, system)
+        assert right[1] == wrong[1]
+        meet = by_text or (routing, tenant, victim) == ("tenant", "acme", "ann")
+        assert [len(set(keys)) == 1 for keys in (right, wrong)] == [meet] * 2
+    # The twin: where the conversation counts, only a right guess meets a pooled colleague.
+    right, wrong = colleagues_keys(wall, "pooled", "ann", system)
+    assert len(set(right)) == 1
+    assert (len(set(wrong)) == 1) is (by_text or routing == "tenant")
 
 
 def test_a_key_that_follows_the_text_would_be_caught():
@@ -248,7 +283,7 @@ def test_a_body_of_any_shape_gets_a_key(wall):
         assert len(wall.key("acme", CHAT, body)) == 8
 
 
-def test_the_body_is_parsed_once(wall, monkeypatch):
+def test_a_small_body_is_parsed_once(wall, monkeypatch):
     parsed, parse = [], bodies.parse_body
     monkeypatch.setattr(bodies, "parse_body", lambda *sent: parsed.append(sent) or parse(*sent))
     wall.key("acme", CHAT, chat())

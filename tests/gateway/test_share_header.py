@@ -1,14 +1,13 @@
 """A tenant's `share` on its way from the gateway to `prefixwall serve`, whose guard is real."""
 
 import contextlib
-import logging
 
 import pytest
 from starlette.responses import JSONResponse
 
 from prefixwall.config.keys import digest
+from prefixwall.core.rule import Sharing
 from prefixwall.http.credentials import SCOPE_HEADER, SHARE_HEADER
-from prefixwall.policy.model import Sharing
 from testbed.gateways import UPSTREAM_KEY, gateway, mocking, write_config
 from tests.gateway.test_startup import Engine
 from tests.http.guarded_app import GuardedApp
@@ -29,35 +28,29 @@ CLIENT_HEADERS = [
 
 
 class Server(Engine):
-    """The real guard before a mock cache. An old one knows neither the header nor the route."""
+    """The real guard before a mock cache."""
 
-    def __init__(self, is_old):
+    def __init__(self):
         super().__init__("0.32.0")
-        self.is_old, self.guarded = is_old, GuardedApp(gateways=GATEWAYS)
-        self.requester = None
+        self.guarded, self.headers = GuardedApp(gateways=GATEWAYS), {}
 
     async def __call__(self, request, body):
         path = request.url.path
-        if path == "/prefixwall/sharing" and not self.is_old:
-            return JSONResponse({"share": "prompt"})
         if path.startswith("/prefixwall/"):
             return JSONResponse({"error": {"code": "route_forbidden"}}, 403)
         if request.method == "POST":
-            headers = dict(request.headers)
-            if self.is_old:
-                headers.pop(SHARE_HEADER, None)
-            reply = self.guarded.request(f"POST {path}", None, headers, content=request.raw)
+            self.headers = dict(request.headers)
+            reply = self.guarded.request(f"POST {path}", None, self.headers, content=request.raw)
             if not reply.is_success:
                 return JSONResponse(reply.json(), reply.status_code)
-            self.requester = self.guarded.directory.stamper.verify(reply.headers["stamp"])
-            body["cache_salt"] = reply.headers["stamp"]
+            body["cache_salt"] = reply.headers["salt"]
         return await super().__call__(request, body)
 
 
 @contextlib.contextmanager
-def chained(folder, is_old):
+def chained(folder):
     """The server, and a function that says what it makes of a request through the gateway."""
-    server = Server(is_old)
+    server = Server()
     with (
         mocking(server) as mock,
         gateway(mock.url, "vllm", *write_config(folder, TENANTS, share="preamble")) as wall,
@@ -65,7 +58,7 @@ def chained(folder, is_old):
 
         def arrives_as(tenant, headers=None, **fields):
             assert wall.post("/v1/completions", tenant, headers, prompt=[1], **fields).is_success
-            return server.requester
+            return server.guarded.requester
 
         yield server, arrives_as
 
@@ -74,9 +67,8 @@ def rules(requester):
     return requester.sharing, requester.preamble_only
 
 
-def test_the_stricter_side_wins_whatever_the_client_sends(tmp_path, caplog):
-    caplog.set_level(logging.INFO, "prefixwall")
-    with chained(tmp_path, is_old=False) as (server, arrives_as):
+def test_the_stricter_side_wins_whatever_the_client_sends(tmp_path):
+    with chained(tmp_path) as (server, arrives_as):
         for headers in CLIENT_HEADERS:
             assert {name: rules(arrives_as(name, headers)) for name in TENANTS} == {
                 "limited": (Sharing.FULL, True),
@@ -93,37 +85,30 @@ def test_the_stricter_side_wins_whatever_the_client_sends(tmp_path, caplog):
         assert rules(arrives_as("limited")) == (Sharing.READ, True)
         server.guarded.configure(gateways=GATEWAYS, defaults={"sharing": "none"})
         assert rules(arrives_as("limited")) == (Sharing.NONE, False)
-    assert "too old" not in caplog.text
 
 
-def test_a_server_that_is_too_old_shares_nothing_of_such_a_tenant(tmp_path, caplog):
-    caplog.set_level(logging.INFO, "prefixwall")
-    with chained(tmp_path, is_old=True) as (_, arrives_as):
-        sharing = {name: arrives_as(name).sharing for name in TENANTS}
+def test_the_headers_give_the_sharing_level_and_the_share_apart(tmp_path):
+    with chained(tmp_path) as (server, arrives_as):
 
-        assert sharing == dict.fromkeys(TENANTS, Sharing.NONE) | {"unlimited": Sharing.FULL}
-        assert arrives_as("limited") == arrives_as("limited"), "it keeps a cache of its own"
-    assert "too old" in caplog.text
+        def sent(tenant):
+            arrives_as(tenant)
+            return server.headers[SCOPE_HEADER].split()[0], server.headers.get(SHARE_HEADER)
 
-
-def test_nor_does_one_that_goes_back_to_an_old_release_while_the_gateway_runs(tmp_path):
-    with chained(tmp_path, is_old=False) as (server, arrives_as):
-        before = arrives_as("limited")
-        server.is_old = True
-        after = arrives_as("limited")
-
-    assert (before.sharing, after.sharing) == (Sharing.FULL, Sharing.NONE)
-    assert before.namespace != after.namespace
+        assert sent("limited") == ("full", "preamble")
+        assert sent("limited-reader") == ("read", "preamble")
+        assert sent("limited-loner") == ("none", None)
+        assert sent("unlimited") == ("full", None)
 
 
 @pytest.mark.parametrize("headers", CLIENT_HEADERS)
 def test_a_tenant_with_a_key_of_the_server_cannot_widen_its_share(headers):
     app = GuardedApp(share="preamble", defaults={"sharing": "read"})
 
-    def stamp(key, headers):
-        return app.post(key, headers=headers, json={"prompt": "x"}).headers["stamp"]
+    def arrives_as(key, headers):
+        app.post(key, headers=headers, json={"prompt": "x"}).raise_for_status()
+        return app.requester
 
-    assert stamp("acme", headers) == stamp("acme", {})
+    assert arrives_as("acme", headers) == arrives_as("acme", {})
     # Nor can one whose headers another gateway passes on.
-    relayed = stamp("edge", headers | {"x-prefixwall-tenant": "guest"})
-    assert rules(app.directory.stamper.verify(relayed)) == (Sharing.READ, True)
+    relayed = arrives_as("edge", headers | {"x-prefixwall-tenant": "guest"})
+    assert rules(relayed) == (Sharing.READ, True)

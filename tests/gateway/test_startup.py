@@ -2,13 +2,14 @@
 
 from itertools import takewhile
 
+import msgspec
 import pytest
 from starlette.responses import JSONResponse
 
+from prefixwall.engines.hooked import engine_settings
 from prefixwall.gateway.server import listen
-from prefixwall.identity.deployment import load_deployment
 from prefixwall.lab.local_server import free_port
-from prefixwall.runtime.engine_settings import EngineSettings
+from testbed.configs import load_deployment
 from testbed.gateways import UPSTREAM_KEY, code_of, gateway, mocking, write_config
 from tests.commands import prefixwall
 from tests.engines.tiered_cache import Tier, TieredCache
@@ -207,9 +208,5 @@ def test_without_a_shared_key_only_tenants_with_an_account_are_served(
     with gateway(engine.url, "openai", config, keys) as wall:
         assert wall.request("GET", "/v1/models", "acme").is_success
         assert code_of(wall.request("GET", "/v1/models", "zenith")) == (403, "no_upstream_account")
-    # `serve` may read the same file, and sends it to its engines.
-    engine_settings = EngineSettings.of(load_deployment(config))
-    assert (
-        EngineSettings.decode(engine_settings.encode()).config.upstream
-        == engine_settings.config.upstream
-    )
+    # `serve` may read the same file. Its engines are sent nothing of [upstream].
+    assert b"ACME_KEY" not in msgspec.json.encode(engine_settings(load_deployment(config)))

@@ -3,9 +3,10 @@
 import pytest
 from fastapi.openapi.models import OpenAPI
 
-from prefixwall.config.editing import add_key, set_keys
+from prefixwall.config.editing import set_keys
 from prefixwall.config.keys import Role
 from prefixwall.lab.managed_server import sum_of_metric
+from testbed.configs import add_key
 from testbed.gateways import code_of, gateway, mocking, wait_for, write_config
 from tests.gateway.hosted_mocks import OpenAi
 

@@ -1,5 +1,6 @@
 """A token's tenant on its way from the gateway's rewrite to a real guard."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,23 +8,25 @@ from starlette.datastructures import Headers
 
 from prefixwall.config.keys import digest
 from prefixwall.config.schema import DEFAULT_TENANT_HEADER
+from prefixwall.config.upstream import Upstream
+from prefixwall.core.rule import Sharing
 from prefixwall.gateway.calls import Incoming
-from prefixwall.gateway.upstreams.own_server import OwnServer
-from prefixwall.gateway.upstreams.routed_server import RoutedServer
-from prefixwall.policy.model import Sharing
+from prefixwall.gateway.upstreams.own_server import OwnServer, RoutedServer
 from testbed.gateways import UPSTREAM_KEY
 from testbed.issuers import Signer, write_keys
 from tests.http.guarded_app import GuardedApp
-from tests.identity.token_worlds import ISSUER, World
+from tests.tenants.token_worlds import ISSUER, World
 
 ROUTE = "POST /v1/completions"
 GATEWAYS = {"edge": {"keys": [digest(UPSTREAM_KEY)]}}
-TIERS = {"paid": {"sharing": "full"}, "pooled": {"scope": "tenant"}, "strict": {"sharing": "none"}}
+TIERS = {"paid": {"sharing": "full"}, "pooled": {"scope": "pooled"}, "strict": {"sharing": "none"}}
 
 
 class Chain:
     def __init__(self, folder, upstream):
-        self._signer, self._upstream = Signer(), upstream(UPSTREAM_KEY, DEFAULT_TENANT_HEADER)
+        router = Upstream(routing="tenant") if upstream is RoutedServer else None
+        self._upstream = upstream(UPSTREAM_KEY, DEFAULT_TENANT_HEADER, router=router)
+        self._signer = Signer()
         write_keys(folder / "keys.json", self._signer.jwk())
         self.gateway = World(
             folder, jwks_file="keys.json", user_claim="sub", tier_claim="plan", tiers=TIERS
@@ -33,11 +36,10 @@ class Chain:
     def arrives_as(self, sub="ann", plan="free", org="acme", **fields):
         tenant = self.gateway.holder(self._signer.sign(ISSUER, org=org, sub=sub, plan=plan))
         raw = json.dumps({"prompt": "x", **fields}).encode()
-        sent = self._upstream.rewrite(
-            Incoming(self.gateway.directory, tenant, ROUTE, Headers(), raw)
-        )
-        reply = self.server.request(ROUTE, None, sent.headers, content=sent.content)
-        return self.server.directory.stamper.verify(reply.headers["stamp"])
+        request = Incoming(self.gateway.directory, tenant, ROUTE, Headers(), raw)
+        sent = asyncio.run(self._upstream.rewrite(request))
+        self.server.request(ROUTE, None, sent.headers, content=sent.content).raise_for_status()
+        return self.server.requester
 
 
 @pytest.fixture(params=[OwnServer, RoutedServer])
@@ -45,17 +47,17 @@ def chain(request, tmp_path):
     return Chain(tmp_path, request.param)
 
 
-def test_it_keeps_its_tier_its_one_vote_and_its_rotation(chain):
+def test_it_keeps_its_tier_its_one_sender_and_its_rotation(chain):
     sharing = [chain.arrives_as(plan=plan).sharing for plan in ("paid", "free", "strict")]
     assert sharing == [Sharing.FULL, Sharing.READ, Sharing.NONE]
     ann, bob, other = chain.arrives_as(), chain.arrives_as("bob"), chain.arrives_as(org="zenith")
-    assert ann.voter == bob.voter != other.voter
+    assert ann.sender == bob.sender != other.sender
     assert len({ann.namespace, bob.namespace, other.namespace}) == 3
     assert chain.arrives_as() == ann
 
     chain.gateway.edit({"rotations": {f"{ISSUER}#acme": "a new namespace"}})
     assert chain.arrives_as().namespace != ann.namespace
-    assert chain.arrives_as().voter == ann.voter
+    assert chain.arrives_as().sender == ann.sender
 
 
 @pytest.mark.parametrize("plan", ["free", "pooled"])
@@ -69,5 +71,7 @@ def test_a_server_that_separates_end_users_goes_by_the_tokens(chain, plan):
     assert namespace("ann", user="bob") != namespace("bob", user="bob")
 
 
-def test_a_pooled_tier_has_one_cache_on_any_other_server(chain):
+def test_a_pooled_tier_has_one_cache_only_on_a_server_that_allows_it(chain):
+    assert chain.arrives_as("ann", "pooled") != chain.arrives_as("bob", "pooled")
+    chain.server.configure(gateways=GATEWAYS, defaults={"scope": "pooled"})
     assert chain.arrives_as("ann", "pooled") == chain.arrives_as("bob", "pooled")

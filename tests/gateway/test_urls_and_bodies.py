@@ -26,7 +26,7 @@ def on(*kinds):
 
 
 async def answer(request, body):
-    return JSONResponse({"data": [{"id": name, "created": 1} for name in MODELS]})
+    return JSONResponse({"data": [{"id": name, "created": 1, "parent": None} for name in MODELS]})
 
 
 @pytest.fixture(scope="module")
@@ -81,10 +81,12 @@ def test_an_engines_own_routes_stay_closed(wall, upstream):
 
 
 @on(*SELF_HOSTED, *HOSTED)
-def test_a_trailing_slash_and_a_large_body_change_nothing(wall, upstream):
+def test_a_trailing_slash_and_a_large_body_change_nothing(request, wall, upstream):
+    model = "gpt-6" if request.node.callspec.params["wall"] in HOSTED else "m"
+
     def sent(path, text):
         messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]
-        wall.post(path, "acme", model="gpt-6", messages=messages, priority=1).raise_for_status()
+        wall.post(path, "acme", model=model, messages=messages, priority=1).raise_for_status()
         assert upstream.last.url.path == wall.chat
         headers = dict(upstream.last.headers)
         assert int(headers.pop("content-length")) == len(upstream.last.raw)

@@ -14,7 +14,7 @@ from prefixwall.config.schema import Config
 from prefixwall.config.secret import Secret
 from prefixwall.http.caller import current_caller
 from prefixwall.http.guard import Guard
-from prefixwall.identity.directory import Directory
+from prefixwall.tenants.directory import Directory
 from testbed.guards import guard_rules
 
 MODELS = ["org/model", "/models/local", "./here", "plain"]
@@ -31,10 +31,13 @@ CONFIG = {
 
 
 class GuardedApp:
-    """`reached` lists the routes that the application was asked for."""
+    """`reached` lists the routes that the application was asked for.
+
+    `requester` is the cache scope of the last request.
+    """
 
     def __init__(self, salt_only=False, root_path="", **config):
-        self.reached = []
+        self.reached, self.requester = [], None
         self.configure(**config)
         posts = ["/v1/completions", "/v1/messages", "/tokenize", "/v1/audio/transcriptions"]
         app = Starlette(
@@ -70,14 +73,17 @@ class GuardedApp:
     def _recording(self, app):
         async def record(scope, receive, send):
             self.reached.append(f"{scope['method']} {scope['path']}")
+            self.requester = (caller := current_caller.get()) and caller.requester
             await app(scope, receive, send)
 
         return record
 
 
 async def _echo(request):
-    return Response(await request.body(), headers={"stamp": current_caller.get().stamp})
+    return Response(await request.body(), headers={"salt": current_caller.get().requester.salt})
 
 
 async def _list_models(request):
-    return JSONResponse({"data": [{"id": name, "created": 86400} for name in MODELS]})
+    return JSONResponse(
+        {"data": [{"id": name, "created": 86400, "parent": None} for name in MODELS]}
+    )

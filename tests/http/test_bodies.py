@@ -1,17 +1,17 @@
 """Limits on a body, and what a rewritten one keeps."""
 
+import asyncio
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixwall.http import bodies, body_limits
+from prefixwall.http import bodies, body_limits, guard
 from prefixwall.http.refusals import RefusedError
 from testbed.gateways import code_of
 from tests.http.guarded_app import GuardedApp
 
-# Makes a body too large for the event loop.
 PADDING = "x" * 300_000
 TEXT = st.text('"\\[]{},: é\n')
 VALUES = st.recursive(
@@ -85,23 +85,36 @@ def test_a_large_body_is_isolated_like_a_small_one_under_each_config():
         GuardedApp(salt_only=True),
         {"user": "ann", "cache_salt": "mine", "priority": -1},
     )
-    stamps = set()
+    salts = set()
 
     for secret, allowed in ((b"s" * 32, ["priority"]), (b"t" * 32, [])):
         guarded.configure(secret, allow_fields=allowed)
         for key in ("acme", "app"):
             small, large = (guarded.post(key, json=body | {"x": pad}) for pad in ("", PADDING))
             assert large.json() == small.json() | {"x": PADDING}
-            assert large.headers["stamp"] == small.headers["stamp"] == large.json()["cache_salt"]
-            stamps.add(large.headers["stamp"])
-    assert len(stamps) == 4
+            assert large.headers["salt"] == small.headers["salt"] == large.json()["cache_salt"]
+            salts.add(large.headers["salt"])
+    assert len(salts) == 4
 
 
-def test_a_large_body_is_never_parsed_in_the_serving_process(monkeypatch):
-    monkeypatch.setattr(bodies, "parse_body", None)
+@pytest.mark.parametrize("is_long", [False, True])
+def test_others_get_a_turn_after_each_long_step_of_work_on_a_body(monkeypatch, is_long):
+    steps, events = ["checked_text", "parse_text", "encode_body"], []
 
-    assert GuardedApp().post(json={"prompt": PADDING}).is_success
-    assert GuardedApp().post(json={"prompt": [[]] * 5000}).is_success
+    def noting(name, step):
+        def run(*arguments):
+            events.append(name)
+            asyncio.get_running_loop().call_soon(events.append, "another")
+            return step(*arguments)
+
+        return run
+
+    for name in steps:
+        monkeypatch.setattr(bodies, name, noting(name, getattr(bodies, name)))
+    monkeypatch.setattr(guard, "_LONG_STEP_SECONDS", -1 if is_long else 3600)
+
+    assert GuardedApp().post(json={"priority": 1}).is_success
+    assert events[:5:2] == steps if is_long else events[:3] == steps
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Claude Code names a session along with its user. Only the session may be left out."""
+"""How a body names its end user. Claude Code names a session too, and only that is left out."""
 
 import json
 from itertools import count
@@ -24,9 +24,7 @@ def as_text(device=DEVICE, account=""):
 
 def scopes(*ids):
     guarded = GuardedApp()
-    return {
-        guarded.post("app", json={"metadata": {"user_id": id_}}).headers["stamp"] for id_ in ids
-    }
+    return {guarded.post("app", json={"metadata": {"user_id": id_}}).headers["salt"] for id_ in ids}
 
 
 @pytest.mark.parametrize("account", ["", ACCOUNT])
@@ -37,7 +35,7 @@ def test_one_users_sessions_share_a_scope(account):
 
 
 def test_a_proxy_may_move_the_id_to_another_field():
-    moved = {GuardedApp().post("app", json={"user": as_json()}).headers["stamp"]}
+    moved = {GuardedApp().post("app", json={"user": as_json()}).headers["salt"]}
 
     assert moved == scopes(as_json())
 
@@ -70,3 +68,61 @@ def test_ids_that_only_look_alike_are_taken_whole():
     ]
 
     assert len(scopes(*ids)) == len(ids)
+
+
+@pytest.mark.parametrize("tenant", ["acme", "app"])
+def test_each_field_names_the_same_user_by_text_or_number(tenant):
+    guarded = GuardedApp()
+
+    def salts(name):
+        bodies = [{"user": name}, {"safety_identifier": name}, {"metadata": {"user_id": name}}]
+        return {guarded.post(tenant, json=body).headers["salt"] for body in bodies}
+
+    assert salts(0) == salts("0")
+    assert len(salts(0) | salts(1)) == 2
+    assert not salts(0) & salts(None)
+
+
+@pytest.mark.parametrize("name", [True, 1.5, ["ann"], {"id": "ann"}, "a" * 5000], ids=type)
+def test_a_name_that_cannot_be_read_is_refused_unless_users_are_pooled(name):
+    pooled = GuardedApp(defaults={"scope": "pooled"})
+    headers = {"x-prefixwall-tenant": "guest"}
+
+    assert GuardedApp().post(json={"user": name}).status_code == 400
+    assert pooled.post("edge", json={"user": name}, headers=headers).status_code == 200
+
+
+RELAYED = {"x-prefixwall-tenant": "acme", "x-prefixwall-scope": f"full {'o' * 43} {'s' * 43}"}
+
+
+@pytest.mark.parametrize("value", ["", "tenant", f"request {'c' * 43}", f"tenant {'c' * 44}"])
+def test_a_gateways_header_for_what_is_common_must_be_valid(value):
+    response = GuardedApp().post("edge", json={}, headers=RELAYED | {"x-prefixwall-common": value})
+
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "invalid_scope")
+
+
+def test_only_a_gateway_is_heard_on_users_and_only_within_one_tenant():
+    guarded = GuardedApp()
+    headers = RELAYED | {"x-prefixwall-common": f"pooled {'c' * 43}", "x-prefixwall-user": "bob"}
+
+    def requester(key, headers=None):
+        assert guarded.post(key, json={"user": "ann"}, headers=headers).status_code == 200
+        return guarded.requester
+
+    relayed = [requester("edge", headers | {"x-prefixwall-tenant": n}) for n in ("acme", "globex")]
+    assert requester("acme", headers) == requester("acme")
+    assert len({each.common for each in (*relayed, requester("acme"))}) == 3
+
+
+def test_a_second_field_does_not_replace_the_name_that_a_backend_has_set():
+    guarded = GuardedApp()
+
+    def tenant_salt(**options):
+        return guarded.post("acme", **options).headers["salt"]
+
+    ann = tenant_salt(json={"user": "ann"})
+
+    assert tenant_salt(json={"user": "ann", "safety_identifier": "ann"}) == ann
+    assert tenant_salt(json={"user": "eve", "safety_identifier": "ann"}) != ann
+    assert tenant_salt(json={"user": "ann", "metadata": {"user_id": "eve"}}) != ann

@@ -16,8 +16,8 @@ from prefixwall.config.schema import Config
 from prefixwall.config.secret import Secret
 from prefixwall.http.caller import current_caller
 from prefixwall.http.guard import Guard
-from prefixwall.identity.directory import Directory
 from prefixwall.middleware import PrefixWall
+from prefixwall.tenants.directory import Directory
 from testbed.guards import guard_rules
 
 
@@ -36,7 +36,7 @@ CONFIG = {
 async def echo(request):
     caller = current_caller.get()
     seen = {"body": (await request.body()).decode(), "headers": dict(request.headers)}
-    return JSONResponse(seen | {"stamp": caller and caller.stamp})
+    return JSONResponse(seen | {"salt": caller and caller.requester.salt})
 
 
 async def socket(websocket):
@@ -111,7 +111,7 @@ def test_harmless_routes_need_no_key(path):
 def test_the_operator_can_open_a_later_route_to_tenants():
     app = guard(tenant_routes=["POST /v9/later"])
 
-    assert send("acme", "/v9/later", app=app).json()["stamp"] == send("acme").json()["stamp"]
+    assert send("acme", "/v9/later", app=app).json()["salt"] == send("acme").json()["salt"]
     assert send(None, "/v9/later", app=app).status_code == 401
 
 
@@ -137,7 +137,7 @@ def test_websockets_need_a_key_too(path, key):
 
 
 def test_no_field_or_header_reaches_another_tenant():
-    victim = send("acme").json()["stamp"]
+    victim = send("acme").json()["salt"]
     attempts = [
         send("globex", body={"cache_salt": victim}),
         send("globex", body={"user": "acme", "tenant": "acme"}),
@@ -146,9 +146,9 @@ def test_no_field_or_header_reaches_another_tenant():
     ]
 
     for attempt in attempts:
-        assert attempt.json()["stamp"] != victim
+        assert attempt.json()["salt"] != victim
         assert victim not in attempt.json()["body"]
-    assert send("edge", headers=[("x-prefixwall-tenant", "acme")]).json()["stamp"] == victim
+    assert send("edge", headers=[("x-prefixwall-tenant", "acme")]).json()["salt"] == victim
 
 
 def test_keys_stop_at_the_guard_and_an_untouched_body_passes_as_it_came():
@@ -161,8 +161,8 @@ def test_keys_stop_at_the_guard_and_an_untouched_body_passes_as_it_came():
 def test_each_way_to_name_an_end_user_means_the_same():
     bodies = [{"user": "ann"}, {"safety_identifier": "ann"}, {"metadata": {"user_id": "ann"}}]
 
-    assert len({send("app", body=body).json()["stamp"] for body in bodies}) == 1
-    assert send("app").json()["stamp"] != send("app").json()["stamp"]
+    assert len({send("app", body=body).json()["salt"] for body in bodies}) == 1
+    assert send("app").json()["salt"] != send("app").json()["salt"]
 
 
 @pytest.mark.parametrize(
@@ -208,9 +208,17 @@ def test_salt_only_mode_salts_the_body_and_scopes_media_uuids():
     seen = [send(key, body=body, app=guard(salt_only=True)).json() for key in ("acme", "globex")]
 
     bodies = [json.loads(one["body"]) for one in seen]
-    assert [one["cache_salt"] for one in bodies] == [one["stamp"] for one in seen]
+    assert [one["cache_salt"] for one in bodies] == [one["salt"] for one in seen]
     assert len({"scan-1", *(one["messages"][0]["content"][0]["uuid"] for one in bodies)}) == 3
 
 
 def test_nothing_passes_a_middleware_that_has_not_started():
     assert send("acme", app=PrefixWall(APP)).status_code == 503
+
+
+@pytest.mark.parametrize(("scope", "is_reused"), [("tenant", False), ("pooled", True)])
+def test_an_upload_could_be_any_users_so_it_gets_no_reuse(scope, is_reused):
+    app = guard(tenants=holders("acme", scope=scope))
+    first, second = (send("acme", "/v1/audio/transcriptions", app=app).json() for _ in range(2))
+
+    assert (first["salt"] == second["salt"]) == is_reused

@@ -10,13 +10,12 @@ from starlette.responses import JSONResponse
 from starlette.testclient import TestClient
 
 from prefixwall.config.keys import digest
-from prefixwall.http import passes, spent_passes
+from prefixwall.http import passes
 from prefixwall.http.caller import current_caller
 from prefixwall.http.credentials import SCOPE_HEADER, SHARE_HEADER
 from prefixwall.http.guard import Guard
-from prefixwall.http.prompt_digest import prompt_digest
+from prefixwall.http.passes import LIFETIME_SECONDS, SpentPasses, prompt_digest
 from prefixwall.http.refusals import RefusedError
-from prefixwall.http.spent_passes import LIFETIME_SECONDS, SpentPasses
 from testbed.gateways import code_of
 from testbed.guards import guard_rules
 from tests.http.guarded_app import GuardedApp
@@ -38,7 +37,7 @@ def server():
 
     async def engine(scope, receive, send):
         body, caller = json.loads((await receive())["body"]), current_caller.get()
-        seen = {"body": body, "stamp": caller.stamp, "headers": str(scope["headers"])}
+        seen = {"body": body, "scope": repr(caller.requester), "headers": str(scope["headers"])}
         await JSONResponse(seen, body.get("status", 200))(scope, receive, send)
 
     client = TestClient(Guard(engine, lambda: config.directory, guard_rules(False)))
@@ -73,7 +72,7 @@ def test_a_pass_stands_for_the_gateways_key_and_headers(server, carry):
     token = sealed()
     reply = server.post(carry(token))
 
-    assert reply.json()["stamp"] == plain.json()["stamp"]
+    assert reply.json()["scope"] == plain.json()["scope"]
     assert token not in reply.text
     assert passes.ACCEPTED_HEADER in reply.headers
     assert passes.ACCEPTED_HEADER not in plain.headers
@@ -134,26 +133,80 @@ def test_a_large_body_is_checked_too(server):
     assert server.present(sealed(body=body), {"prompt": [*body["prompt"], 1]}).status_code == 400
 
 
-def test_what_is_forgotten_is_refused(monkeypatch):
-    clock = SimpleNamespace(time=lambda: 1000)
-    monkeypatch.setattr(spent_passes, "time", clock)
+@pytest.fixture
+def clock(monkeypatch):
+    """The server's clocks. `now` is the true time, and `error` how far the wall clock is ahead."""
+    clock = SimpleNamespace(now=100_000, error=0)
+    clock.time, clock.monotonic = lambda: clock.now + clock.error, lambda: clock.now - 99_000
+    monkeypatch.setattr(passes, "time", clock)
+    return clock
+
+
+def is_accepted(spent, issued):
+    claims = passes.Claims("", {}, "", "", issued)
+    try:
+        spent.spend(passes.Pass("", claims, b"%d" % issued), False)
+    except RefusedError:
+        return False
+    return True
+
+
+def test_what_is_forgotten_is_refused(clock):
+    spent, start = SpentPasses(capacity=3), clock.now
+    assert all(is_accepted(spent, start + each) for each in [2, 1, 3, 4, 5])
+    assert not any(is_accepted(spent, start + each) for each in range(1, 6))
+    assert len(spent._issued) == 3
+    clock.now += 6 + LIFETIME_SECONDS
+    assert not is_accepted(spent, start + 6)
+    assert is_accepted(spent, start + 500)
+
+
+@pytest.mark.parametrize("error", [86_400, -86_400])
+@pytest.mark.parametrize("wrong_at_start", [False, True])
+@pytest.mark.parametrize("gateway_is_wrong_too", [False, True])
+def test_passes_work_as_soon_as_the_clock_is_right(
+    clock, error, wrong_at_start, gateway_is_wrong_too
+):
+    clock.error = error * wrong_at_start
     spent = SpentPasses(capacity=3)
 
-    def is_accepted(issued):
-        claims = passes.Claims("", {}, "", "", issued)
-        try:
-            spent.spend(passes.Pass("", claims, b"%d" % issued), False)
-        except RefusedError:
-            return False
-        return True
+    def outcomes(gateways_error):
+        for _ in range(10):
+            clock.now += 100
+            yield is_accepted(spent, clock.now + gateways_error)
 
-    assert all(map(is_accepted, [1002, 1001, 1003, 1004, 1005]))
-    assert not any(map(is_accepted, range(1001, 1006)))
-    assert len(spent._issued) == 3
-    clock.time = lambda: 1006 + LIFETIME_SECONDS
-    assert not is_accepted(1006)
-    assert is_accepted(1500)
-    assert len(spent._issued) == 1
+    clock.error = error
+    assert set(outcomes(error * gateway_is_wrong_too)) == {gateway_is_wrong_too}
+    clock.error = 0
+    assert set(outcomes(0)) == {True}
+    assert not any(is_accepted(spent, clock.now - 100 * each) for each in range(10))
+
+
+def test_setting_the_clock_back_revives_no_used_pass(clock):
+    spent, used = SpentPasses(), clock.now
+    assert is_accepted(spent, used)
+    clock.now += 3600
+    assert is_accepted(spent, clock.now)
+    clock.error = -3600
+    assert not is_accepted(spent, used)
+    assert is_accepted(spent, used + 1)
+
+
+@pytest.mark.parametrize(("error", "said"), [(700, "700 s ahead of"), (-90, "90 s behind")])
+def test_the_server_logs_the_difference_once_a_minute(clock, monkeypatch, error, said):
+    lines = []
+    monkeypatch.setattr(passes.logger, "warning", lambda text, *values: lines.append(text % values))
+    spent, clock.error = SpentPasses(), error
+    for _ in range(7):
+        assert not is_accepted(spent, clock.now)
+        clock.now += 10
+    assert [said in line for line in lines] == [True, True]
+
+
+def test_a_pass_that_was_held_up_is_no_fault_of_a_clock(server):
+    refusal = server.present(sealed(age=700)).text
+    assert passes.clock_fault(refusal, waited=700) == ""
+    assert "ahead of the gateway's" in passes.clock_fault(refusal, waited=1)
 
 
 def test_the_digest_follows_the_text_and_not_its_form():

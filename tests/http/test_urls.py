@@ -15,7 +15,7 @@ def test_one_model_is_answered_from_the_list(model, root):
 
     for key in ("acme", "edge", "root"):
         found = guarded.request(f"GET {root}/v1/models/{quote(model, safe='')}", key)
-        assert found.json() == {"id": model, "created": 86400}
+        assert found.json() == {"id": model, "created": 86400, "parent": None}
     assert set(guarded.reached) == {f"GET {root}/v1/models"}
 
 
@@ -74,9 +74,7 @@ def test_a_trailing_slash_is_served_and_isolated_as_the_route_itself():
 
     slashed = guarded.request("POST /v1/completions/", json={"priority": -1})
 
-    assert (
-        slashed.json() == guarded.post(json={}).json() == {"cache_salt": slashed.headers["stamp"]}
-    )
+    assert slashed.json() == guarded.post(json={}).json() == {"cache_salt": slashed.headers["salt"]}
     assert len(guarded.request("GET /v1/models/").json()["data"]) == len(MODELS)
     assert code_of(guarded.request("POST /v1/audio/transcriptions/")) == (403, "route_unprotected")
 

@@ -1,14 +1,12 @@
 """The demo, on a server that starts warm. scenarios/test_demo.py runs it as a user does."""
 
-import asyncio
 import contextlib
 
 import psutil
 import pytest
 
 from prefixwall.lab import starting
-from prefixwall.lab.client import new_client
-from prefixwall.lab.guessing import SECRET, play_collusion, standing_out
+from prefixwall.lab.bench.guess import SECRET, play_collusion, standing_out
 from prefixwall.lab.local_server import local_server
 from testbed.demos import (
     alive,
@@ -16,6 +14,7 @@ from testbed.demos import (
     interrupt_while_it_starts,
     start_demo,
 )
+from testbed.fixtures import on
 from testbed.warm_start import WarmProcess
 from tests.commands import prefixwall
 
@@ -57,16 +56,15 @@ def test_the_demo_finds_the_secret_only_without_protection_and_leaves_nothing_be
     assert not list(tmp_path.glob("prefixwall*"))
 
 
-@pytest.mark.engine("quorum")
-def test_the_demos_collusion_would_find_the_secret_under_quorum(server):
-    victim, *accounts = server.tenants(3)
+@pytest.mark.parametrize("found", [on("open", [SECRET]), on("isolate", [])])
+def test_the_demos_collusion_finds_the_secret_only_without_protection(server, found):
+    victim, *accounts = server.tenants(5)
     guesses = ("gout", SECRET, "lupus")
+    server.admin.purge()
 
-    async def play():
-        async with new_client(server.url) as client:
-            return await play_collusion(client, victim, accounts, guesses)
+    seen = play_collusion(server.url, victim, accounts, guesses)
 
-    assert [standing_out(replies, guesses) for replies in asyncio.run(play())] == [[], [SECRET]]
+    assert [guess for replies in seen for guess in standing_out(replies, guesses)] == found
 
 
 def test_ctrl_c_while_the_server_starts_leaves_no_process(tmp_path):

@@ -7,8 +7,8 @@ import pytest
 
 from prefixwall.lab import strategies
 from prefixwall.lab.bench.safekv_probes import SECRETS, Remembering, SafeKVTarget
-from prefixwall.replay.safekv.classifier import Classifier
-from prefixwall.replay.safekv.rules import MONITOR_HITS
+from prefixwall.lab.safekv.classifier import Classifier
+from prefixwall.lab.safekv.rules import MONITOR_HITS
 from tests.commands import prefixwall
 
 

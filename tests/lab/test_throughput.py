@@ -9,9 +9,8 @@ import sys
 import pytest
 
 from prefixwall.lab.bench import paired, throughput
-from prefixwall.lab.bench.cpu_time import cpu_seconds, descendants
 from prefixwall.lab.bench.setup import Setup
-from prefixwall.lab.bench.throughput import Round, Sizes, report
+from prefixwall.lab.bench.throughput import Round, Sizes, cpu_seconds, descendants, report
 
 
 def test_the_ratios_interval_holds_the_truth_19_times_in_20_under_drift():
@@ -42,13 +41,13 @@ def test_cpu_time_is_that_of_the_named_process():
 
 
 def test_the_results_keep_the_earlier_keys(tmp_path):
-    rounds = {"stock": [Round(1, 100), Round(3, 100)], "quorum": [Round(2, 110), Round(3, 130)]}
+    rounds = {"stock": [Round(1, 100), Round(3, 100)], "isolate": [Round(2, 110), Round(3, 130)]}
 
     report(Setup("model", [], tmp_path, 2), rounds, Sizes(4, 2, 64, 8))
 
     results = json.loads((tmp_path / "throughput.json").read_text())
     assert list(results["sizes"]) == ["requests", "concurrency", "prompt_tokens", "output_tokens"]
-    assert (results["stock"]["runs"], results["quorum"]["runs"]) == ([1, 1 / 3], [0.5, 1 / 3])
+    assert (results["stock"]["runs"], results["isolate"]["runs"]) == ([1, 1 / 3], [0.5, 1 / 3])
     assert results["ratio"]["mean"] == 0.75
     assert [results[key]["value"] for key in ("overall_ratio", "cpu_ratio")] == [0.8, 1.2]
     assert results["added_cpu_us"]["value"] == 20
@@ -65,9 +64,9 @@ def test_each_server_starts_first_in_turn_and_rounds_stay_paired(tmp_path, monke
         return {name: [Round(number, 0)] for name, number in targets.items()}
 
     monkeypatch.setattr(throughput, "measure", measure)
-    arms = {"stock": lambda: arm("stock"), "quorum": lambda: arm("quorum")}
+    arms = {"stock": lambda: arm("stock"), "isolate": lambda: arm("isolate")}
 
     rounds = throughput.measure_over_starts(Setup("model", [], tmp_path, 1), arms, None, 2)
 
-    assert started == ["stock", "quorum", "quorum", "stock"]
-    assert rounds == {"stock": [(1, 0), (4, 0)], "quorum": [(2, 0), (3, 0)]}
+    assert started == ["stock", "isolate", "isolate", "stock"]
+    assert rounds == {"stock": [(1, 0), (4, 0)], "isolate": [(2, 0), (3, 0)]}

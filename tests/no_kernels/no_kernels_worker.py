@@ -19,7 +19,7 @@ def _logprobs(requests):
 
 
 class NoKernelsWorker(WorkerBase):
-    """Declares one full and one sliding-window layer, and always samples the same token."""
+    """Has a full and a sliding-window layer. Samples `TOKEN`, unless a grammar applies."""
 
     def _shape(self):
         block_size = self.vllm_config.cache_config.block_size
@@ -88,6 +88,15 @@ class NoKernelsWorker(WorkerBase):
         return None if ids else self._output
 
     def sample_tokens(self, grammar_output):
+        if grammar_output:
+            names, masks = (
+                grammar_output.structured_output_request_ids,
+                grammar_output.grammar_bitmask,
+            )
+            for name, mask in zip(names, masks, strict=True):
+                allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
+                sampled = self._output.sampled_token_ids[self._output.req_ids.index(name)]
+                sampled[:] = [int(allowed.argmax())] * len(sampled)
         return self._output
 
     def _nothing(self, *args, **kwargs):

@@ -36,8 +36,8 @@ def hit_blocks(server, key, messages):
 @pytest.mark.parametrize(
     ("policy", "share"),
     [
-        *(on(name, name, "prompt") for name in ("quorum", "selective", "isolate")),
-        on("quorum", "quorum", "preamble"),
+        *(on(name, name, "prompt") for name in ("selective", "isolate")),
+        on("selective", "selective", "preamble"),
     ],
 )
 def test_hits_match_on_a_log_of_chat_requests(servers, server, policy, share, tmp_path):

@@ -45,12 +45,12 @@ def chats():
 
 
 def test_the_gain_is_counted_against_a_salt_and_not_as_hits_between_tenants(planned):
-    quorum = planned([*COMMON, *COMMON])["policies"]["quorum"]
+    row = planned([*COMMON, *COMMON])["policies"]["open"]
 
     # A salt hits all 30 blocks the second time. Only the first round's hits are a gain.
-    assert quorum["hit_blocks_between_tenants"] > 30
-    assert (quorum["saved_tokens"], quorum["saved_share"]) == (16 * 4, 16 / 30)
-    assert quorum["gain"] == 16 / 60
+    assert row["hit_blocks_between_tenants"] > 30
+    assert (row["saved_tokens"], row["saved_share"]) == (18 * 4, 18 / 30)
+    assert row["gain"] == 18 / 60
 
 
 @pytest.mark.parametrize(("every", "requests_that_hit"), [("1m", 6), ("5m", 4), ("1h", 0)])
@@ -64,8 +64,8 @@ def test_a_suggestion_is_shared_from_the_next_review(planned, every, requests_th
 def test_conversations_are_neither_suggested_nor_shared_past_the_preamble(planned):
     same = [request(f"t{n}", n, [1, 2, 3, 4]) for n in range(10)]
 
-    assert hits(planned(same))["quorum"] == 8 * 4
-    assert hits(planned(same, "--share", "preamble"))["quorum"] == 8 * 2
+    assert hits(planned(same))["selective"] == 9 * 4
+    assert hits(planned(same, "--share", "preamble"))["selective"] == 9 * 2
     assert [each["tokens"] for each in planned(same)["plan"]["prefixes"]] == [2 * 4]
 
 
@@ -127,10 +127,10 @@ def test_a_cache_aware_router_follows_the_text_until_a_replica_is_overloaded(pla
     assert planned(one_text, *flags)["policies"]["open"]["skew"] <= 1.27
 
 
-def test_each_replica_counts_its_own_votes(planned):
+def test_each_replica_has_its_own_cache_and_ledger(planned):
     result = planned(COMMON, "--replicas", 2, "--routing", "round-robin")
 
-    assert hits(result)["quorum"] == 2 * (5 - 2) * 2
+    assert hits(result)["selective"] == 2 * (5 - 1) * 2
 
 
 def test_the_written_prefixes_can_be_published_and_hold_no_conversation(planned, tmp_path):
@@ -156,6 +156,7 @@ def test_the_written_prefixes_can_be_published_and_hold_no_conversation(planned,
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        (["--policy", "quorum"], "is not one of"),
         (["--routing", "tenant"], "needs --replicas"),
         (["--approve-every", "soon"], "not a duration"),
         (["--approve-every", "0m"], "more than 0"),
@@ -176,27 +177,22 @@ def test_a_question_that_cannot_be_answered_is_refused(tmp_path, monkeypatch, op
 
 
 @pytest.mark.parametrize(
-    ("plan", "quorum", "worth", "policy"),
-    [
-        (0.2, 0.6, True, "isolate"),
-        (0.01, 0.3, True, "quorum"),
-        (0.04, 0.07, False, "isolate"),
-        (-0.06, 0, False, "isolate"),
-    ],
+    ("plan", "worth"), [(0.2, True), (0.05, True), (0.04, False), (-0.06, False)]
 )
 @pytest.mark.parametrize(
     ("rate", "skew", "routing"),
     [(0.6, 1.2, "tenant"), (0.6, 2.4, "conversation"), (0.505, 1, "conversation")],
 )
-def test_the_recommendation(plan, quorum, worth, policy, rate, skew, routing):
+def test_the_recommendation(plan, worth, rate, skew, routing):
     trials = [
         RoutingResult(Routing.CONVERSATION, False, 0.5, 1.1),
         RoutingResult(Routing.TENANT, False, rate, skew),
     ]
 
-    advice = advise(plan, 0.7, quorum, trials)
+    advice = advise(plan, 0.7, trials)
 
-    assert (advice.worth_sharing, advice.policy, advice.routing) == (worth, policy, routing)
+    assert (advice.worth_sharing, advice.policy, advice.routing) == (worth, "isolate", routing)
+    assert ("comes with the leak" in advice.policy_reason) is not worth
 
 
 def test_sessions_are_prompts_that_continue_one_another(planned):
@@ -231,7 +227,7 @@ def test_the_rows_asked_for_do_not_change_the_advice(planned):
     advice = planned(COMMON, "--approve-every", "1d", "--policy", "isolate")["recommendation"]
 
     assert advice == planned(COMMON, "--approve-every", "1d")["recommendation"]
-    assert advice["policy"] == "quorum"
+    assert (advice["policy"], advice["worth_sharing"]) == ("isolate", False)
     assert "ends before the first review" in advice["policy_reason"]
 
 

@@ -40,26 +40,22 @@ def hits(replay):
 
 def test_figures_of_a_trace_worked_out_by_hand(replay, tmp_path):
     per_request = tmp_path / "hits.jsonl"
-    options = ["--policy", "quorum", "--policy", "isolate", "--kv-bytes-per-token", 10]
+    options = ["--policy", "selective", "--policy", "isolate", "--kv-bytes-per-token", 10]
 
     result = replay(HASHES, "--json", *options, "--per-request", per_request)
 
-    quorum = json.loads(result.out)["policies"]["quorum"]
-    assert (quorum["hit_rate"], quorum["share_of_open"]) == (7 / 15, 7 / 9)
-    assert (quorum["hit_blocks_within_tenants"], quorum["hit_blocks_between_tenants"]) == (1, 6)
-    assert (quorum["kv_blocks"], quorum["kv_bytes"]) == (8, 320)
+    row = json.loads(result.out)["policies"]["selective"]
+    assert (row["hit_rate"], row["share_of_open"]) == (9 / 15, 1)
+    assert (row["hit_blocks_within_tenants"], row["hit_blocks_between_tenants"]) == (3, 6)
+    assert (row["kv_blocks"], row["kv_bytes"]) == (6, 240)
+    assert json.loads(result.out)["policies"]["isolate"]["share_of_open"] == 3 / 9
     written = [json.loads(line) for line in per_request.read_text().splitlines()]
-    assert written[4] == {"policy": "quorum", "tenant": "c", "hit_blocks": 2}
-    assert [line["hit_blocks"] for line in written] == [0, 0, 0, 0, 2, 0, 2, 0, 3, 3]
+    assert written[4] == {"policy": "selective", "tenant": "c", "hit_blocks": 2}
+    assert [line["hit_blocks"] for line in written] == [0, 0, 2, 0, 2, 0, 2, 0, 3, 3]
 
 
 def test_a_small_cache_evicts(hits):
-    assert hits(HASHES, "--cache-blocks", 3) == {
-        "open": 8,
-        "isolate": 0,
-        "selective": 8,
-        "quorum": 6,
-    }
+    assert hits(HASHES, "--cache-blocks", 3) == {"open": 8, "isolate": 0, "selective": 8}
 
 
 @pytest.mark.parametrize(
@@ -70,11 +66,11 @@ def test_a_small_cache_evicts(hits):
         ["2026-03-01T00:00:00Z", "2026-03-01 00:00:01", "2026-03-02T02:00:00+01:00"],
     ],
 )
-def test_votes_end_with_the_window_however_time_is_written(hits, moments):
+def test_lending_ends_with_the_window_however_time_is_written(hits, moments):
     records = [{"tenant": str(m), "timestamp": m, "hash_ids": [1]} for m in moments]
 
-    assert hits(lines(records))["quorum"] == 0
-    assert hits(lines(record | {"timestamp": moments[0]} for record in records))["quorum"] == 1
+    assert hits(lines(records))["selective"] == 1
+    assert hits(lines(record | {"timestamp": moments[0]} for record in records))["selective"] == 2
 
 
 @pytest.mark.parametrize(
@@ -94,7 +90,7 @@ def test_votes_end_with_the_window_however_time_is_written(hits, moments):
 )
 def test_every_form_of_the_same_traffic_gives_the_same_result(hits, content):
     # Each prompt has three whole blocks, and only its last token differs.
-    assert hits(content) == {"open": 12, "isolate": 3, "selective": 12, "quorum": 9}
+    assert hits(content) == {"open": 12, "isolate": 3, "selective": 12}
 
 
 def test_each_human_turn_of_a_sharegpt_conversation_is_a_chat_request(replay):
@@ -158,10 +154,37 @@ def test_a_line_past_the_limit_is_refused(replay, monkeypatch):
 
 
 def test_a_config_sets_the_rules_and_a_flag_the_tenant_field(hits, tmp_path):
-    (tmp_path / "rules.toml").write_text("quorum = 4")
+    (tmp_path / "rules.toml").write_text('share = "preamble"')
     trace = HASHES.replace('"tenant"', '"team"')
 
-    assert hits(trace, "--config", tmp_path / "rules.toml", "--tenant-field", "team")["quorum"] == 5
+    assert (
+        hits(trace, "--config", tmp_path / "rules.toml", "--tenant-field", "team")["selective"] == 3
+    )
+
+
+def test_a_prompt_is_public_from_its_publication_until_it_is_withdrawn(replay, tmp_path):
+    sent = [
+        ("a", "full", [1, 2, 3]),
+        ("ops", "publish", [1, 2, 3]),
+        ("ops", "publish", [1, 9]),
+        ("b", "read", [1, 2, 3, 4]),
+        ("c", "none", [1, 2, 3]),
+        ("ops", "unpublish", [1, 2, 3]),
+        ("d", "read", [1, 2, 3]),
+    ]
+    trace = lines({"tenant": t, "sharing": sharing, "hash_ids": ids} for t, sharing, ids in sent)
+
+    replay(trace, "--policy", "isolate", "--per-request", tmp_path / "hits")
+
+    written = map(json.loads, (tmp_path / "hits").read_text().splitlines())
+    assert [line["hit_blocks"] for line in written if line["tenant"] != "ops"] == [0, 3, 0, 1]
+
+
+def test_the_output_says_what_ledger_selective_needs(replay):
+    crowd = lines({"tenant": f"t{n}", "hash_ids": [1]} for n in range(1100))
+
+    assert "selective needs ledger_tenants = 1100" in replay(crowd).out
+    assert "ledger" not in replay(crowd, "--policy", "isolate").out + replay(HASHES).out
 
 
 def test_the_report_is_one_page_in_which_the_traces_name_stays_text(tmp_path):
@@ -171,7 +194,7 @@ def test_the_report_is_one_page_in_which_the_traces_name_stays_text(tmp_path):
     result = prefixwall("replay", trace, "--report", report)
 
     page = report.read_text()
-    assert "46.7%" in result.out
-    assert "46.7%" in page
+    assert "60.0%" in result.out
+    assert "60.0%" in page
     assert (page.count("<svg"), "cache size, blocks" in page) == (3, True)
     assert not any(tag in page for tag in ("<img", "<script", "<link"))

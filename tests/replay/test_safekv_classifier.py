@@ -5,8 +5,7 @@ import sys
 import pytest
 
 from prefixwall.errors import PrefixWallError
-from prefixwall.replay.safekv.classifier import Classifier
-from prefixwall.replay.safekv.patterns import PATTERNS
+from prefixwall.lab.safekv.classifier import PATTERNS, Classifier
 
 EXAMPLES = {
     "e-mail address": "pat.lee+shop@mail.example.org",

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prefixwall.core.rule import Namespace, Requester, Sharing
+from prefixwall.lab.safekv.rules import MONITOR_HITS, SafeKV
 from prefixwall.lab.strategies import chain
-from prefixwall.policy.cache_model import CacheModel
-from prefixwall.policy.model import Namespace, Requester, Sharing, Voter
-from prefixwall.replay.safekv.rules import MONITOR_HITS, SafeKV
+from prefixwall.reporting.cache_model import CacheModel
 
 BLOCK = 4
 SYSTEM = "sys1sys2"
@@ -27,12 +27,10 @@ class Server:
         return next((m.start() for m in found if m.start() < stop and m.end() > start), None)
 
     def serve(self, tenant, text, user="", sharing=Sharing.FULL):
-        requester = Requester(
-            Namespace(f"{tenant}/{user}".encode()), Voter(tenant.encode()), sharing
-        )
+        requester = Requester(Namespace(f"{tenant}/{user}".encode()), tenant.encode(), sharing)
         keys = chain(text[stop - BLOCK : stop] for stop in range(BLOCK, len(text) + 1, BLOCK))
         placement = self.rules.place(requester, keys, text.encode(), BLOCK)
-        return self.cache.serve(requester.voter, keys, placement)
+        return self.cache.serve(requester.sender, keys, placement)
 
     def hits(self, *request, **options):
         return self.serve(*request, **options).blocks

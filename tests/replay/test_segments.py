@@ -8,10 +8,8 @@ from collections import defaultdict
 
 import pytest
 
+from prefixwall.core.rule import Action, PolicyName, Sharing
 from prefixwall.lab.strategies import chain
-from prefixwall.policy.cache_model import CacheModel
-from prefixwall.policy.model import Action, Bounds, PolicyName, Sharing
-from prefixwall.policy.wall import Wall
 from prefixwall.replay import simulation
 from prefixwall.replay.catalogue_model import Reviews
 from prefixwall.replay.requests import Prompt, Request, Sender
@@ -19,6 +17,8 @@ from prefixwall.replay.scopes import default_scope
 from prefixwall.replay.simulation import UNLIMITED_LEDGER, Conditions, Setup, Simulation
 from prefixwall.replay.size_curve import SIZES
 from prefixwall.replay.timeline import Timeline
+from prefixwall.replay.wall import Wall
+from prefixwall.reporting.cache_model import CacheModel
 
 
 def random_requests(rng, count):
@@ -29,6 +29,9 @@ def random_requests(rng, count):
         prompts.append(ids := kept + rng.choices(range(3), k=rng.choice([0, 0, 1, 3, 7])))
         sender = Sender(
             rng.choice("abcde"),
+            user=rng.choice(["", "", "ann", "bob"]),
+            common=rng.choice(["", "", "z"]),
+            tenant_blocks=rng.choice([0, 0, 0, 2, 5]),
             namespace=rng.choice(["", "", "x", "y"]),
             sharing=rng.choices(list(Sharing), [1, 2, 12])[0],
             action=rng.choices(list(Action), [60, 1, 1])[0],
@@ -40,23 +43,29 @@ def random_requests(rng, count):
 
 
 def block_by_block(requests, setup, conditions, cache_blocks):
-    wall, cache, hits = Wall(setup.policy, conditions.settings, 0), CacheModel(cache_blocks), []
-    senders, approved, most_used = defaultdict(set), set(), 0
+    wall, cache, hits = Wall(setup.policy, conditions.settings), CacheModel(cache_blocks), []
+    senders, approved, published, most_used = defaultdict(set), set(), [], 0
     for sender, prompt, now, *_ in requests:
-        requester, keys = conditions.scope_of(sender).requester, chain(array("q", prompt.content))
+        requester = conditions.scope_of(sender, conditions.scope).requester
+        keys = chain(array("q", prompt.content))
         if setup.reviews and now % setup.reviews.every == 0:
             approved = {key for key, each in senders.items() if len(each) >= 3}
         preamble = prompt.preamble_blocks or 0
         for key in keys[:preamble] if requester.sharing is not Sharing.NONE else ():
-            senders[key].add(requester.voter)
-        wall.published.update(requester.action, keys)
-        bounds = Bounds(preamble, sum(key in approved for key in keys))
-        placement = wall.place(requester, keys, now, (), bounds)
-        hits.append(cache.serve(requester.voter, keys, placement, max(prompt.tokens - 1, 0) // 4))
-        if requester.voter in wall.ledger.balances:
-            used = conditions.settings.tenant_bytes - wall.ledger.balances[requester.voter]
+            senders[key].add(requester.sender)
+        if requester.action is Action.PUBLISH:
+            published.append(keys)
+        elif requester.action is Action.UNPUBLISH:
+            published = [each for each in published if each != keys]
+        public = sum(key in approved or any(key in each for each in published) for key in keys)
+        placement = wall.place(requester, keys, now, preamble, public, sender.tenant_blocks)
+        hits.append(cache.serve(requester.sender, keys, placement, max(prompt.tokens - 1, 0) // 4))
+        if requester.sender in wall.selective.ledger.balances:
+            used = (
+                conditions.settings.tenant_bytes - wall.selective.ledger.balances[requester.sender]
+            )
             most_used = max(most_used, used)
-    return hits, (len(cache), most_used, wall.counts.refused_entries)
+    return hits, (len(cache), most_used, wall.selective.counts.refused_entries)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -66,14 +75,13 @@ def test_segments_give_the_hits_and_charges_of_blocks(seed, monkeypatch):
     requests, preamble_only = list(random_requests(rng, 150)), rng.random() < 0.3
     settings = dataclasses.replace(
         UNLIMITED_LEDGER,
-        votes_per_branch=rng.choice([1, 2, 32]),
         window_seconds=rng.choice([60, 1000]),
         tenant_bytes=rng.choice([20_000, 10**9]),
     )
     conditions = Conditions(
         settings,
         rng.choice([None, 5, 30, 100]),
-        scope_of=lambda sender: default_scope(sender, preamble_only),
+        scope_of=lambda sender, scope: default_scope(sender, scope, preamble_only),
     )
     setups = [Setup(policy, reviews=rng.choice([None, Reviews(20)])) for policy in PolicyName]
     seen = defaultdict(list)

@@ -2,6 +2,8 @@
 
 import os
 
+import compile_log
+
 
 def register():
     from sglang.srt.layers.rotary_embedding import base
@@ -10,6 +12,7 @@ def register():
     base._is_cpu = True
     base.RotaryEmbedding.forward_cuda = base.RotaryEmbedding.forward_native
     _reduce_without_nccl()
+    compile_log.register()
     if os.environ.get("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"):
         _copy_between_tiers_without_cuda()
     if os.environ.get("TEST_WITHOUT_PINNED_MEMORY"):

@@ -1,5 +1,8 @@
 # docs/kubernetes.md explains how to install. No key, secret or password belongs in values.
 
+# For a parent chart's `condition`.
+enabled: true
+
 # Required. What `vllm serve` takes as its model.
 model: ""
 
@@ -43,11 +46,11 @@ replicas:
   args: []
   # How long a replica may take to fetch and load the model.
   startupSeconds: 1800
-  # How long one that is stopping goes on taking requests, until it has left the routers' DNS.
+  # How long DNS may take to show a change. One that is stopping takes requests for twice as long.
   leaveSeconds: 45
   # How long its running requests then have to finish.
   drainSeconds: 120
-  # For the usage log and the record of denials. Kubernetes cannot change these after the install.
+  # For the usage log. Kubernetes cannot change these after the install.
   storage:
     size: 10Gi
     className: ""
@@ -58,6 +61,8 @@ replicas:
       nvidia.com/gpu: 1
   # The account that vLLM's image has for running without root.
   podSecurityContext: { runAsUser: 2000, runAsGroup: 0, fsGroup: 2000 }
+  # One that you make, as for a cloud's workload identity. Its token for the API is never mounted.
+  serviceAccountName: ""
   runtimeClassName: ""
   # Such as one that ships the usage log, from the volume named `state`.
   sidecars: []
@@ -77,6 +82,7 @@ router:
     requests: { cpu: 100m, memory: 128Mi }
     limits: { memory: 1Gi }
   podSecurityContext: { runAsUser: 99, runAsGroup: 99 }
+  serviceAccountName: ""
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
@@ -92,6 +98,7 @@ gateway:
     requests: { cpu: 500m, memory: 256Mi }
     limits: { memory: 2Gi }
   podSecurityContext: { runAsUser: 2000, runAsGroup: 2000 }
+  serviceAccountName: ""
   env: []
   volumes: []
   volumeMounts: []

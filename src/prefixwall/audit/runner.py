@@ -10,13 +10,14 @@ from typing import Protocol
 from prefixwall.audit.endpoint.client import Client, Sender, Wire
 from prefixwall.audit.endpoint.discovery import Offer, discover
 from prefixwall.audit.endpoint.failures import RequestError, StopError
+from prefixwall.audit.endpoint.identity import identify
 from prefixwall.audit.endpoint.prompts import Prompt, Prompts
 from prefixwall.audit.endpoint.replies import Reply
 from prefixwall.audit.endpoint.routes import ROUTE_NAMES, Route
-from prefixwall.audit.probes import collusion, repetition, sizing
+from prefixwall.audit.probes import collusion, doubts, repetition, sizing
 from prefixwall.audit.probes.plan import Inspection, Plan, make_plan, most_opening_requests
 from prefixwall.audit.reports import conclusion
-from prefixwall.audit.reports.results import Check, Method, Report, Verdict
+from prefixwall.audit.reports.results import Check, Method, Report, Server, Verdict
 from prefixwall.audit.settings import CHECK_NAMES, DOOR_NAMES, AuditSettings
 from prefixwall.audit.statistics import significance
 from prefixwall.errors import PrefixWallError
@@ -55,6 +56,7 @@ class _Audit:
         self._rng = rng
         self._started = datetime.now(UTC)
         self._stopped: str | None = None
+        self._server = Server()
 
     def run(self) -> Report:
         settings = self._settings
@@ -63,10 +65,11 @@ class _Audit:
         )
         try:
             offer = discover(self._client, settings)
+            self._server = identify(self._client, settings)
             prompt_tokens = settings.prompt_tokens or self._fit_prompts(offer)
             plan = make_plan(self._client, settings, offer, prompt_tokens, self._rng)
-        except (RequestError, StopError) as error:
-            summary = f"The audit could not start: {error}."
+        except (RequestError, StopError, KeyboardInterrupt) as error:
+            summary = f"The audit could not start: {str(error) or _INTERRUPTED}."
             return self._report(Verdict.INCONCLUSIVE, summary, [], None, [])
         method = plan.method(settings, prompt_tokens)
         self._state_cost(plan, prompt_tokens)
@@ -89,7 +92,7 @@ class _Audit:
         least, most = (
             plan.cost(self._client, prompt_tokens, n, sends) for n in (looks[0], looks[-1])
         )
-        confirmation = plan.confirmation_cost(self._client, settings, prompt_tokens)
+        repeats = partial(plan.confirmation_cost, self._client, settings, prompt_tokens)
         budget = f"{settings.request_budget:,} requests and {settings.token_budget:,} tokens"
         if least.requests > settings.request_budget or least.tokens > settings.token_budget:
             raise PrefixWallError(
@@ -97,9 +100,9 @@ class _Audit:
                 "Raise --max-requests or --max-tokens, or choose checks with --only."
             )
         self._progress.say(
-            f"With prompts of {prompt_tokens} tokens the audit takes {least.plus(confirmation)}; "
-            f"on a noisy server, {most.plus(confirmation)}; and more where hits show only after "
-            f"many sends. The budget is {budget}."
+            f"With prompts of {prompt_tokens} tokens the audit takes "
+            f"{least.plus(repeats(looks[0]))}; on a noisy server, {most.plus(repeats(looks[-1]))}; "
+            f"and more where hits show only after many sends. The budget is {budget}."
         )
 
     def _carry_out(self, plan: Plan, method: Method) -> list[Check]:
@@ -111,13 +114,12 @@ class _Audit:
             return self._client.ask(route, sender, prompt)
 
         def record(name: str, path: str, run: Callable[[], Check]) -> None:
-            check = plan.rationing.review(self._attempt(name, path, run), method)
+            check = doubts.review(self._attempt(name, path, run), method, plan.must_leak)
             if name == "no-key":
                 check = _with_open_routes(check, plan.keyless_routes)
             checks.append(check)
             self._progress.say(f"[{len(checks)}/{total}] {name}: {check.verdict.label}")
 
-        self._attempt_anchoring(plan)
         repeater = repetition.Repetition(self._settings, method, self._rng)
         for each in plan.experiments:
             if collusion.is_needless(each.name, checks, self._settings):
@@ -129,17 +131,6 @@ class _Audit:
         for inspection in plan.inspections:
             record(inspection.name, inspection.path, partial(self._inspect, inspection, method))
         return checks
-
-    def _attempt_anchoring(self, plan: Plan) -> None:
-        try:
-            for request in plan.anchors:
-                # Anchors serve later audits, so a refusal is no reason to give this one up.
-                with contextlib.suppress(RequestError):
-                    self._client.ask(*request)
-        except StopError as error:
-            self._stopped = str(error)
-        except KeyboardInterrupt:
-            self._stopped = _INTERRUPTED
 
     def _inspect(self, door: Inspection, method: Method) -> Check:
         prompts = Prompts(method.prompt_tokens, self._rng)
@@ -173,6 +164,7 @@ class _Audit:
             summary=summary,
             url=self._settings.root_url,
             model=client.model and client.quote(client.model),
+            server=self._server,
             started=self._started,
             seconds=round((datetime.now(UTC) - self._started).total_seconds(), 1),
             requests=client.requests,

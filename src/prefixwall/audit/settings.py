@@ -5,9 +5,15 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from prefixwall.audit.endpoint.routes import ROUTE_NAMES
+from prefixwall.audit.endpoint.schemas import GRAMMAR_NAMES
 from prefixwall.errors import PrefixWallError
 
-DOOR_NAMES = ("no-key", "forged-salt", "dropped-salt", "metrics", "stored-response")
+# Another end user on the victim's key puts the victim's conversation into its system text.
+COLLEAGUE_CHECK = "colleague-forged"
+DOOR_NAMES = (
+    *("no-key", "forged-salt", "dropped-salt", "metrics", "stored-response"),
+    *(*GRAMMAR_NAMES, "adapters", COLLEAGUE_CHECK),
+)
 # The collusion probes on chat requests, each named for its method and for where the secret is.
 PLACED_NAMES = tuple(
     f"{method}-{place}"
@@ -16,7 +22,7 @@ PLACED_NAMES = tuple(
 )
 COLLUSION_NAMES = ("pooled-guess", "plant-and-read", *PLACED_NAMES)
 CHECK_NAMES = (*ROUTE_NAMES, *DOOR_NAMES, *COLLUSION_NAMES)
-FAIL_ON = ("end-user", "exposed")
+FAIL_ON = ("end-user", "system-text", "exposed")
 # The default budget. Each extra key adds as much again, since it takes part in every trial.
 REQUESTS_PER_PROBER, TOKENS_PER_PROBER = 10_000, 5_000_000
 
@@ -37,19 +43,22 @@ class AuditSettings:
     max_tokens: int | None = None
     timeout: float = 60
     victim_sends: int | None = None
+    # Only ever used to read the server's status and its model list.
+    operator_key: str | None = field(default=None, repr=False)
+    public_adapters: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         _check_url(self.url)
         _require(
-            all(re.fullmatch(r"[!-~]+", key) for key in self.keys),
+            all(re.fullmatch(r"[!-~]+", key) for key in self.all_keys),
             "A key is empty, or has a space or a character outside ASCII.",
         )
         _require(
-            len(set(self.keys)) == len(self.keys),
+            len(set(self.all_keys)) == len(self.all_keys),
             "The same key was given twice. Each key must belong to a different tenant.",
         )
         _require(set(self.only) <= set(CHECK_NAMES), f"--only takes {', '.join(CHECK_NAMES)}.")
-        _require(set(self.fail_on) <= set(FAIL_ON), f"--fail-on takes {' or '.join(FAIL_ON)}.")
+        _require(set(self.fail_on) <= set(FAIL_ON), f"--fail-on takes {', '.join(FAIL_ON)}.")
         _require(
             bool(self.extra_keys) or set(self.only).isdisjoint(COLLUSION_NAMES),
             "The collusion probes need at least one --extra-key.",
@@ -75,6 +84,11 @@ class AuditSettings:
         return (self.victim_key, self.prober_key, *self.extra_keys)
 
     @property
+    def all_keys(self) -> tuple[str, ...]:
+        """The tenants' keys, and the operator's if there is one."""
+        return self.keys if self.operator_key is None else (*self.keys, self.operator_key)
+
+    @property
     def request_budget(self) -> int:
         return self.max_requests or REQUESTS_PER_PROBER * (1 + len(self.extra_keys))
 
@@ -92,7 +106,9 @@ class AuditSettings:
         return bool(self.extra_keys) and any(map(self.wants, COLLUSION_NAMES))
 
     def wants(self, check: str) -> bool:
-        return not self.only or check in self.only
+        if self.only:
+            return check in self.only
+        return check != COLLEAGUE_CHECK or "end-user" in self.fail_on
 
 
 def _check_url(text: str) -> None:

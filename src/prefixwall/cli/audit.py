@@ -1,8 +1,11 @@
 """`prefixwall audit`."""
 
+import contextlib
 import os
+import signal
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -14,6 +17,9 @@ from prefixwall.audit.settings import (
     AuditSettings,
 )
 from prefixwall.errors import PrefixWallError
+
+if TYPE_CHECKING:
+    from prefixwall.audit.reports.results import Report
 
 
 def audit(
@@ -31,7 +37,21 @@ def audit(
             help="A further tenant's key, for the collusion probes. Repeatable.",
         ),
     ] = None,
-    model: Annotated[str | None, Option(help="Needed unless the server lists just one.")] = None,
+    operator_key: Annotated[
+        str | None,
+        Option(
+            # Not PREFIXWALL_OPERATOR_KEY, which would go unasked to any server that is audited.
+            envvar="PREFIXWALL_AUDIT_OPERATOR_KEY",
+            help="A PrefixWall operator's key, to read the server's status and list all adapters.",
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="Needed unless the server lists just one base model.")
+    ] = None,
+    public_adapter: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="An adapter that every tenant is meant to have. Repeatable."),
+    ] = None,
     only: Annotated[
         list[str] | None,
         Option(metavar="CHECK", help=f"Run only this check. Repeatable. {', '.join(CHECK_NAMES)}."),
@@ -39,8 +59,9 @@ def audit(
     fail_on: Annotated[
         list[str] | None,
         Option(
-            metavar="end-user|exposed",
-            help="Also exit 1 for reuse between end users, or for an open side door. Repeatable.",
+            metavar="WHAT",
+            help="Also exit 1 if a key's users share conversations (end-user) or system text "
+            "(system-text), or if a side door is open (exposed). Repeatable.",
         ),
     ] = None,
     samples: Annotated[
@@ -93,6 +114,8 @@ def audit(
         max_requests=max_requests,
         max_tokens=max_tokens,
         timeout=timeout,
+        operator_key=operator_key,
+        public_adapters=tuple(public_adapter or ()),
     )
     if report and not os.access(report if report.exists() else report.parent, os.W_OK):
         raise PrefixWallError(f"Cannot write the report to {report}.")
@@ -100,8 +123,30 @@ def audit(
     from prefixwall.audit.reports import terminal
     from prefixwall.audit.runner import run_audit
 
-    with terminal.progress() as progress:
-        result = run_audit(settings, progress)
+    with _sigterm_as_ctrl_c():
+        with terminal.progress() as progress:
+            result = run_audit(settings, progress)
+        _write(result, as_json, report)
+    raise typer.Exit(result.exit_code)
+
+
+@contextlib.contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        # `timeout` sends the signal twice, and the second must not cut the report short.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _write(result: "Report", as_json: bool, report: Path | None) -> None:
+    from prefixwall.audit.reports import terminal
+
     if as_json:
         print(result.model_dump_json(indent=2))
     else:
@@ -115,4 +160,3 @@ def audit(
             raise PrefixWallError(
                 f"Cannot write the report to {report}: {error.strerror}."
             ) from None
-    raise typer.Exit(result.exit_code)

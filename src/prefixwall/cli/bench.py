@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 
 OUT = Path("bench-results")
+_GENERATING_OPTIONS = ("names", "users", "prompt_tokens", "system_prompts", "system_tokens")
 
 Model = Annotated[str, typer.Option(help="The model to serve.")]
 Out = Annotated[Path, typer.Option(help="The folder for results.")]
@@ -43,12 +44,20 @@ def _setup(context: typer.Context, model: str, out: Path, repeats: int = 1) -> "
 @app.command(context_settings=PASS_THROUGH)
 def workloads(
     context: typer.Context,
-    text: Text,
+    text: Annotated[
+        Path,
+        typer.Argument(
+            help="Conversations in ShareGPT's format, to make workloads from. Or ready ones: a "
+            ".csv file with the columns user_id and sentence, or a folder of such files."
+        ),
+    ],
     names: Annotated[
         list[str] | None, typer.Option("--workload", help="1 to 5, or apps. Default: all six.")
     ] = None,
     users: Users = 10,
-    requests: Requests = 100,
+    requests: Annotated[
+        int | None, typer.Option(min=1, help="For each user. Default: 100, or all of a CSV file.")
+    ] = None,
     prompt_tokens: Tokens = 112,
     system_prompts: Annotated[int, typer.Option(min=1, help="In the apps workload.")] = 40,
     system_tokens: Tokens = 512,
@@ -57,15 +66,25 @@ def workloads(
     repeats: Repeats = 3,
     out: Out = OUT,
 ) -> None:
-    """Hit rate and TTFT of stock vLLM, a salt per tenant, selective and quorum."""
+    """Hit rate and TTFT of stock vLLM, a salt per tenant, the default and selective."""
     from prefixwall.lab.bench.shapes import APPS, BETWEEN_USERS
-    from prefixwall.lab.bench.workloads import Sizes, run
+    from prefixwall.lab.bench.workloads import Sizes, run_files, run_generated
 
+    paths = sorted(text.iterdir()) if text.is_dir() else [text]
+    if files := [path for path in paths if path.suffix.lower() == ".csv"]:
+        for option in context.command.params:
+            source = context.get_parameter_source(option.name or "")
+            if option.name in _GENERATING_OPTIONS and source and source.name == "COMMANDLINE":
+                raise PrefixWallError(f"A CSV file is run as it is. Leave out {option.opts[0]}.")
+        run_files(_setup(context, model, out, repeats), files, requests, load)
+        return
+    if text.is_dir():
+        raise PrefixWallError(f"{text} holds no .csv file.")
     known = [*BETWEEN_USERS, APPS]
     if not set(names or ()) <= set(known):
         raise PrefixWallError(f"--workload must be one of {', '.join(known)}.")
-    sizes = Sizes(users, requests, prompt_tokens, load, system_prompts, system_tokens)
-    run(_setup(context, model, out, repeats), text, names or known, sizes)
+    sizes = Sizes(users, requests or 100, prompt_tokens, load, system_prompts, system_tokens)
+    run_generated(_setup(context, model, out, repeats), text, names or known, sizes)
 
 
 @app.command(context_settings=PASS_THROUGH)
@@ -164,7 +183,7 @@ def probes(
 ) -> None:
     """How many secrets each probing strategy tells apart under each policy."""
     from prefixwall.lab.bench.probes import run
-    from prefixwall.replay.safekv.classifier import PII_MODEL, Classifier
+    from prefixwall.lab.safekv.classifier import PII_MODEL, Classifier
 
     if baseline not in (None, "safekv"):
         raise PrefixWallError("--baseline must be safekv.")
@@ -177,11 +196,11 @@ def probes(
 @app.command()
 def cost(
     context: typer.Context,
-    tracked_blocks: Annotated[int, typer.Option(min=1024, help="In the ledger.")] = 2**20,
+    tracked_blocks: Annotated[int, typer.Option(min=1024, help="In selective's ledger.")] = 2**20,
     repeats: Repeats = 3,
     out: Out = OUT,
 ) -> None:
-    """Time added to each request, the ledger's memory, and the pause when a window ends."""
+    """Time that the engine half adds to a request, and what selective's ledger costs."""
     from prefixwall.lab.bench.cost import run
 
     run(_setup(context, "none", out, repeats), tracked_blocks)

@@ -15,7 +15,7 @@ DEFAULT_CONFIG = Path("prefixwall.toml")
 ConfigOption = Annotated[
     Path, typer.Option("--config", envvar=CONFIG_VARIABLE, help="PrefixWall's config file.")
 ]
-# For commands that hand unknown flags on to vLLM.
+# For commands that hand unknown flags on to the engine.
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 

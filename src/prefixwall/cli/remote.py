@@ -1,6 +1,8 @@
 """Commands for a running server: `publish`, `unpublish` and `purge`."""
 
 import asyncio
+import functools
+import json
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,24 +15,34 @@ from prefixwall.errors import PrefixWallError
 if TYPE_CHECKING:
     import httpx
 
+    from prefixwall.config.publications import Publication
+
 File = Annotated[Path, typer.Argument(help="A request body, as JSON.")]
-Urls = Annotated[list[str], typer.Option("--url", help="The server. Repeat it for each replica.")]
+Urls = Annotated[
+    list[str],
+    typer.Option("--url", help="A server or gateway. With no database, repeat for each replica."),
+]
 PublisherKey = Annotated[
     str, typer.Option("--key", envvar="PREFIXWALL_PUBLISHER_KEY", help="A publisher's key.")
 ]
+For = Annotated[
+    str | None,
+    typer.Option("--for", metavar="TENANT", help="Only for this tenant's users, and not public."),
+]
+Send = Callable[["httpx.AsyncClient"], Awaitable[str]]
 OperatorKey = Annotated[
     str | None, typer.Option("--key", envvar="PREFIXWALL_OPERATOR_KEY", help="An operator's key.")
 ]
 
 
-def publish(file: File, urls: Urls, key: PublisherKey) -> None:
+def publish(file: File, urls: Urls, key: PublisherKey, tenant: For = None) -> None:
     """Make a prompt public: for good on every replica with a database, or else until a restart."""
-    _send_publication(file, urls, key, withdraw=False)
+    _on_each(urls, key, _sender(file, tenant, withdraw=False))
 
 
-def unpublish(file: File, urls: Urls, key: PublisherKey) -> None:
+def unpublish(file: File, urls: Urls, key: PublisherKey, tenant: For = None) -> None:
     """Withdraw a published prompt."""
-    _send_publication(file, urls, key, withdraw=True)
+    _on_each(urls, key, _sender(file, tenant, withdraw=True))
 
 
 def purge(
@@ -72,18 +84,22 @@ def _purge_through_database(path: Path) -> None:
         print(f"Purged every running server ({purge_fleet(registry.database, registry.by)}).")
 
 
-def _send_publication(file: Path, urls: list[str], key: str, withdraw: bool) -> None:
+def _sender(file: Path, tenant: str | None, withdraw: bool) -> Send:
+    from prefixwall.approvals.addressees import addressee
     from prefixwall.config.publications import read_publication
-    from prefixwall.http.publishing import send_publication
-    from prefixwall.policy.published import PublishOutcome
+    from prefixwall.http.publishing import PublishOutcome, send_publication
 
     publication = read_publication(file)
+    if tenant is not None:
+        return functools.partial(_send_for_tenant, publication, addressee(tenant), withdraw)
 
     async def send(client: "httpx.AsyncClient") -> str:
         outcome, tokens, public_tokens = await send_publication(client, publication, withdraw)
+        if not withdraw and public_tokens < tokens:
+            raise PrefixWallError("it was published, but has just been denied or withdrawn.")
         if not withdraw:
             return f"published {tokens} tokens, the prompt's whole blocks."
-        if public_tokens == tokens:
+        if tokens and public_tokens == tokens:
             raise PrefixWallError(
                 "it stays public, as a longer published prompt begins with it. Withdraw that too."
             )
@@ -91,15 +107,50 @@ def _send_publication(file: Path, urls: list[str], key: str, withdraw: bool) -> 
         if public_tokens:
             report += f" The first {public_tokens} stay public as part of another prompt."
         if outcome is PublishOutcome.WITHDRAWN_BUT_LISTED:
-            report += " The config lists it, so a restart brings it back: remove it from `publish`."
+            report += " A config still lists it: remove it from `publish`."
         return report
 
-    _on_each(urls, key, send)
+    return send
 
 
-def _on_each(
-    urls: list[str], key: str, send: Callable[["httpx.AsyncClient"], Awaitable[str]]
-) -> None:
+async def _send_for_tenant(
+    publication: "Publication", tenant: str, withdraw: bool, client: "httpx.AsyncClient"
+) -> str:
+    """By a route of its own, so that no older server or proxy can take it for a public one."""
+    from prefixwall.approvals.addressees import unlisted
+    from prefixwall.http.routes import for_tenant_path
+
+    path = for_tenant_path(tenant, "/entries/withdraw" if withdraw else "/entries")
+    response = await client.post(path, content=json.dumps({"request": publication.body}))
+    advice = (
+        "It needs a key from `prefixwall keys add NAME --role publisher`, and `prefixwall serve` "
+        "or `prefixwall gateway` in a release that has --for."
+    )
+    try:
+        answer = response.json()
+        if not response.is_success or answer.get("tenant") != tenant:
+            # What an older server says of a route that it lacks would mislead.
+            error = answer["error"]
+            if response.status_code not in (401, 403) and error["code"] != "invalid_request":
+                advice = f"{error['message']!r:.500}"
+            raise ValueError
+        missing = "; ".join(answer["unconfirmed"])
+        tokens = answer["kept_tokens"] if withdraw else sum(e["tokens"] for e in answer["entries"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise PrefixWallError(
+            f"{publication.file}: answered {response.status_code}. {advice}"
+        ) from None
+    if missing:
+        raise PrefixWallError(f"it is stored, but not confirmed by: {missing}. Try again.")
+    if withdraw:
+        kept = f" Its other entries may keep {tokens} of the tokens shared." if tokens else ""
+        return f"withdrew the entry of {tenant}.{kept}"
+    if not answer.get("listed"):
+        typer.echo(unlisted(tenant), err=True)
+    return f"shared {tokens} tokens among the users of {tenant}, and nobody else."
+
+
+def _on_each(urls: list[str], key: str, send: Send) -> None:
     """Tries every URL before it reports failures.
 
     One replica that is down must not keep a purge or a withdrawal from the others.

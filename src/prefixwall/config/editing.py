@@ -3,35 +3,40 @@
 import contextlib
 import json
 import os
-import secrets
 import stat
 import tempfile
+import time
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import tomlkit
 from filelock import FileLock
+from tomlkit.exceptions import TOMLKitError
 
-from prefixwall.config.half_written import is_open_for_writing
+from prefixwall.config.initial import create_secret
 from prefixwall.config.issuers import split_tenant_name
 from prefixwall.config.keys import Role, digest, keys_with_id, new_id, new_key
 from prefixwall.config.reading import (
     MAX_CONFIG_BYTES,
+    is_open_for_writing,
     parse_config,
     read_config_text,
     validate_config,
     validate_values,
 )
 from prefixwall.config.schema import Config
-from prefixwall.config.secret import SECRET_BYTES, SECRET_VARIABLE
-from prefixwall.config.toml_edits import Values, rewrite
 from prefixwall.errors import PrefixWallError
 
-_NEW_CONFIG = 'policy = "quorum"\nsecret_file = "prefixwall.secret"\n'
+# A writer that is just finishing gets this long.
+_WRITER_SECONDS = 0.5
+
+Values = dict[str, Any]
 
 
 def add_key(path: Path, name: str, role: Role = Role.TENANT, gateways: Sequence[str] = ()) -> str:
-    """Creates the config, the secret and the holder where they are missing."""
+    """Creates the secret and the holder where they are missing."""
     return add_keys(path, [name], role, gateways)[0]
 
 
@@ -41,15 +46,12 @@ def add_keys(
     role: Role = Role.TENANT,
     gateways: Sequence[str] = (),
     must_be_listed: bool = False,
-    **rules: str,
+    **rules: Any,
 ) -> list[str]:
     keys = [new_key() for _ in names]
-    with edit(path, create=True) as (values, config):
+    with contextlib.ExitStack() as undo, edit(path) as (values, config):
         changes = {**rules, "gateways": list(gateways)} if gateways else rules
-        if changes and role is not Role.TENANT:
-            flag = "gateway" if gateways else next(iter(rules))
-            raise PrefixWallError(f"Only a tenant takes --{flag}. Leave it out.")
-        require_gateways(config, gateways)
+        require_fit(config, role, gateways, rules)
         holders = values.setdefault(role.table, {})
         for name, key in zip(names, keys, strict=True):
             if name not in holders and must_be_listed:
@@ -59,11 +61,17 @@ def add_keys(
                 holders[name] = {"id": new_id(), **rules_of_new_tenant(config)} if is_tenant else {}
             holders[name] |= changes
             holders[name].setdefault("keys", []).append(digest(key))
+        create_secret(path.parent / config.secret_file, undo)
+        undo.pop_all()
     return keys
 
 
-def require_gateways(config: Config, names: Sequence[str]) -> None:
-    if unknown := sorted(set(names).difference(config.gateways)):
+def require_fit(config: Config, role: Role, gateways: Sequence[str], rules: Values) -> None:
+    """Raises unless a holder of this role can have these gateways and rules."""
+    if (gateways or rules) and role is not Role.TENANT:
+        flag = "gateway" if gateways else next(iter(rules)).removesuffix("s")
+        raise PrefixWallError(f"Only a tenant takes --{flag}. Leave it out.")
+    if unknown := sorted(set(gateways).difference(config.gateways)):
         raise PrefixWallError(
             f"The config has no gateway {unknown[0]!r}. See `prefixwall keys list`."
         )
@@ -72,6 +80,8 @@ def require_gateways(config: Config, names: Sequence[str]) -> None:
 def rules_of_new_tenant(config: Config) -> Values:
     """A gateway may already use the name. Listing it must not loosen its rules or merge caches."""
     rules: Values = config.defaults.model_dump(exclude_defaults=True) if config.gateways else {}
+    # Every tenant has these from `[defaults]` anyway.
+    rules.pop("adapters", None)
     if len(config.gateways) > 1:
         rules["gateways"] = []
     return rules
@@ -131,23 +141,16 @@ def set_keys(path: Path, **changes: object) -> None:
 
 
 @contextlib.contextmanager
-def edit(path: Path, create: bool = False) -> Iterator[tuple[Values, Config]]:
-    """Yields the file's values, to be changed in place, and the config that they made before.
-
-    With `create`, a missing config and a missing secret are made.
-    """
+def edit(path: Path) -> Iterator[tuple[Values, Config]]:
+    """Yields the file's values, to be changed in place, and the config that they made before."""
     try:
-        if not create:
-            read_config_text(path)
+        # Before the lock, so that a mistyped path leaves no lock file.
+        read_config_text(path)
         with FileLock(f"{path}.lock"):
-            before = None if create and not path.exists() else read_config_text(path)
-            text = _NEW_CONFIG if before is None else before
-            config, values = parse_config(text, path), tomllib.loads(text)
+            before = read_config_text(path)
+            config, values = parse_config(before, path), tomllib.loads(before)
             yield values, config
-            text = _checked_text(path, text, values)
-            if create and SECRET_VARIABLE not in os.environ:
-                _create_secret(path.parent / config.secret_file)
-            _replace(path.resolve(), before, text)
+            _replace(path.resolve(), before, _checked_text(path, before, values))
     except OSError as error:
         raise PrefixWallError(f"{error.filename or path}: {error.strerror}.") from None
 
@@ -155,7 +158,7 @@ def edit(path: Path, create: bool = False) -> Iterator[tuple[Values, Config]]:
 def _checked_text(path: Path, old_text: str, values: Values) -> str:
     validate_config(values, path)
     # Through JSON, so that tuples and enums compare equal to what is read back.
-    text = rewrite(old_text, json.loads(json.dumps(values)))
+    text = _rewrite(old_text, json.loads(json.dumps(values)))
     if text is None:
         raise PrefixWallError(
             f"{path}: this change cannot be made in the file's layout, so nothing was changed. "
@@ -169,14 +172,56 @@ def _checked_text(path: Path, old_text: str, values: Values) -> str:
     return text
 
 
-def _create_secret(path: Path) -> None:
-    with contextlib.suppress(FileExistsError):
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        with os.fdopen(descriptor, "w") as file:
-            file.write(secrets.token_hex(SECRET_BYTES) + "\n")
+def _rewrite(text: str, wanted: Values) -> str | None:
+    """Text that reads back as exactly `wanted`, or None if this layout cannot be edited so."""
+    old = tomllib.loads(text)
+    # In some layouts tomlkit puts a new table above keys that then belong to it. The second try
+    # writes new tables at the end of the file.
+    for append_tables in (False, True):
+        with contextlib.suppress(TOMLKitError, LookupError, ValueError):
+            document = tomlkit.parse(text)
+            new_tables = _update(document, old, wanted, append_tables)
+            rewritten = tomlkit.dumps(document)
+            if new_tables:
+                rewritten = f"{rewritten.rstrip()}\n\n{tomlkit.dumps(new_tables)}"
+            if tomllib.loads(rewritten) == wanted:
+                return rewritten
+    return None
 
 
-def _replace(path: Path, before: str | None, text: str) -> None:
+def _update(table: Any, old: Values, new: Values, append_tables: bool) -> Values:
+    """Returns the new tables that are left for the caller to append."""
+    left_over = {}
+    for key in old.keys() - new.keys():
+        del table[key]
+    for key, value in new.items():
+        before = old.get(key)
+        if value == before:
+            continue
+        if isinstance(value, dict) and isinstance(before, dict):
+            if inner := _update(table[key], before, value, append_tables):
+                left_over[key] = inner
+        elif isinstance(value, dict) and append_tables:
+            left_over[key] = value
+        elif isinstance(value, list) and isinstance(before, list):
+            _update_list(table[key], before, value)
+        else:
+            table[key] = value
+    return left_over
+
+
+def _update_list(array: Any, old: list[Any], new: list[Any]) -> None:
+    """Item by item, so that comments on the items that stay are kept."""
+    kept = 0
+    for item in old:
+        if new[kept : kept + 1] == [item]:
+            kept += 1
+        else:
+            del array[kept]
+    array.extend(new[kept:])
+
+
+def _replace(path: Path, before: str, text: str) -> None:
     descriptor, name = tempfile.mkstemp(dir=path.parent)
     staged = Path(name)
     try:
@@ -184,19 +229,22 @@ def _replace(path: Path, before: str | None, text: str) -> None:
             file.write(text)
             file.flush()
             os.fsync(descriptor)
-        if before is not None:
-            # A server that runs as another user must still be able to read it.
-            status = path.stat()
-            staged.chmod(stat.S_IMODE(status.st_mode))
-            with contextlib.suppress(PermissionError):
-                os.chown(staged, status.st_uid, status.st_gid)
-            # Editors do not take our lock, so look for one at work. If even our own closed file
-            # looks open, this file system cannot tell.
-            in_use = is_open_for_writing(path) and not is_open_for_writing(staged)
-            if in_use or read_config_text(path) != before:
-                raise PrefixWallError(
-                    f"{path}: another program is writing it, so nothing was changed. Try again."
-                )
+        # A server that runs as another user must still be able to read it.
+        status = path.stat()
+        staged.chmod(stat.S_IMODE(status.st_mode))
+        with contextlib.suppress(PermissionError):
+            os.chown(staged, status.st_uid, status.st_gid)
+        # Editors do not take our lock, so look for one at work. If even our own closed file
+        # looks open, this file system cannot tell.
+        deadline = time.monotonic() + _WRITER_SECONDS
+        while in_use := is_open_for_writing(path) and not is_open_for_writing(staged):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(_WRITER_SECONDS / 20)
+        if in_use or read_config_text(path) != before:
+            raise PrefixWallError(
+                f"{path}: another program is writing it, so nothing was changed. Try again."
+            )
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)

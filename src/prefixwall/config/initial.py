@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,18 +10,16 @@ import tomlkit
 from prefixwall.config.database import check_database_url
 from prefixwall.config.reading import parse_config
 from prefixwall.config.schema import Config
-from prefixwall.config.secret import SECRET_BYTES, SECRET_VARIABLE
+from prefixwall.config.secret import SECRET_VARIABLE, new_secret_text
 from prefixwall.errors import PrefixWallError
 
 _TEMPLATE = """\
 # PrefixWall's config. docs/configuration.md describes every key.
 
 # "isolate": tenants share only what you approve or publish, however many accounts collude.
-# "quorum": they also share what enough voting tenants have sent. Nobody has to decide, but a few
-# colluding voters can then confirm a guess.
 policy = "{policy}"
 
-# The most that a rule may share: a request's tools and opening system text, never its conversation.
+# Limits policy = "selective" to tools and opening system text, so that it shares no conversation.
 share = "preamble"
 
 # Holds the tenants, and the catalogue: the prefixes that traffic suggests, and your decisions.
@@ -35,7 +32,7 @@ suggest_after = 3
 
 # For tenants that are not listed, such as those that a gateway names.
 [defaults]
-# They use what is shared, and do not vote: their accounts may be free to make.
+# They use what is shared, but their suggestions are not trusted: anyone may be able to sign up.
 sharing = "read"
 """
 
@@ -59,11 +56,15 @@ def initial_config(path: Path, policy: str, database: str) -> Iterator[Config]:
                 f"{path} exists, and `init` does not overwrite it. Edit it, or name another file "
                 "with --config."
             )
-        # A secret that is there already may be in use, so it is kept.
-        if SECRET_VARIABLE not in os.environ:
-            _create(secret_file, secrets.token_hex(SECRET_BYTES) + "\n", undo)
+        create_secret(secret_file, undo)
         yield config
         undo.pop_all()
+
+
+def create_secret(file: Path, undo: contextlib.ExitStack) -> None:
+    """A secret that is there already may be in use, so it is kept."""
+    if SECRET_VARIABLE not in os.environ:
+        _create(file, new_secret_text(), undo)
 
 
 def _create(path: Path, text: str, undo: contextlib.ExitStack) -> bool:

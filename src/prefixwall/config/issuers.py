@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import json
 import re
 from urllib.parse import quote, unquote, urlsplit
 
@@ -42,6 +43,26 @@ def is_loopback(url: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def claim_text(value: object) -> str:
+    """A string as it is, and an integer or a Boolean as JSON spells it. Empty for anything else."""
+    return json.dumps(value) if isinstance(value, int) else value if isinstance(value, str) else ""
+
+
+def required_claims(table: object, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], set[str]]:
+    """From a `require` table to each claim's path, and the values of which it must have one."""
+    if isinstance(table, dict) and "any_of" not in table and (table or not path):
+        parts = (required_claims(value, (*path, name)) for name, value in table.items())
+        return {claim: values for part in parts for claim, values in part.items()}
+    values = table.get("any_of") if isinstance(table, dict) and len(table) == 1 else [table]
+    if not (path and isinstance(values, list) and values and all(map(claim_text, values))):
+        # A bare list is refused, since it could be read as "all of" too.
+        raise ValueError(
+            'give each claim one value, as in { scope = "llm" }, or a choice, as in '
+            '{ azp = { any_of = ["web", "batch"] } }'
+        )
+    return {path: set(map(claim_text, values))}
 
 
 def tenant_name(issuer: str, claim: str) -> str:

@@ -19,7 +19,7 @@ class Publication:
 
     @functools.cached_property
     def listing(self) -> str:
-        """Names this body to the engine."""
+        """Names this version of the file."""
         return hashlib.sha256(json.dumps(self.body).encode()).hexdigest()
 
     @property

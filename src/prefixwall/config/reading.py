@@ -1,6 +1,9 @@
 """Reads prefixwall.toml. Every refusal names the file, the key and the remedy."""
 
 import difflib
+import re
+import signal
+import sys
 import tomllib
 from pathlib import Path
 from typing import Any, get_args
@@ -12,6 +15,17 @@ from prefixwall.config.schema import Config
 from prefixwall.errors import PrefixWallError
 
 MAX_CONFIG_BYTES = 16 * 2**20
+
+# Top-level keys that release 0.1 knew, with the reason that each does nothing.
+_REMOVED_KEYS = {
+    "quorum": "it belonged to a policy that has been removed",
+    "votes_per_branch": "it belonged to a policy that has been removed",
+    "shadow": "its metrics answered guesses. Use shadow_trace and `prefixwall replay` instead",
+}
+_REMOVED_POLICY = (
+    'this policy has been removed, since a few accounts could confirm a guess. Write "isolate", '
+    "and approve common prompts as CHANGELOG.md says"
+)
 
 
 def read_config_text(path: Path) -> str:
@@ -30,18 +44,38 @@ def read_config_text(path: Path) -> str:
         raise PrefixWallError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
 
 
+def is_open_for_writing(path: Path) -> bool:
+    """Linux tells only the file's owner and root. NFS may say True of any file."""
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    try:
+        with path.open("rb") as file:
+            # A writer that comes while we hold the lease sends a signal. This one is ignored.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            # The kernel grants a read lease only while no process has the file open for writing.
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def parse_config(text: str, path: Path) -> Config:
     try:
-        return validate_config(tomllib.loads(text), path)
+        return validate_config(tomllib.loads(text), path, text)
     except tomllib.TOMLDecodeError as error:
         raise PrefixWallError(f"{path}: not valid TOML: {error}. Correct that line.") from None
 
 
-def validate_config(values: dict[str, Any], path: Path) -> Config:
+def validate_config(values: dict[str, Any], path: Path, text: str = "") -> Config:
+    """Names every problem at once. With the file's `text`, a top-level key's line is given too."""
     try:
         return Config.model_validate(values)
     except ValidationError as error:
-        problems = [f"{path}: {_explain(details)}." for details in error.errors()]
+        found = sorted((_line_of(each, text), _explain(each)) for each in error.errors())
+        problems = [f"{path}{f', line {line}' if line else ''}: {why}." for line, why in found]
         raise PrefixWallError("\n".join(problems)) from None
 
 
@@ -57,9 +91,22 @@ def load_config(path: Path) -> Config:
     return parse_config(read_config_text(path), path)
 
 
+def _line_of(details: ErrorDetails, text: str) -> int:
+    """0 unless it is about a top-level key. Those come first, so the first match is the one."""
+    if len(details["loc"]) != 1:
+        return 0
+    key = re.escape(str(details["loc"][0]))
+    match = re.search(rf"""^[ \t]*["']?{key}["']?[ \t]*=""", text, re.MULTILINE)
+    return text.count("\n", 0, match.start()) + 1 if match else 0
+
+
 def _explain(details: ErrorDetails) -> str:
     parts = [part for part in details["loc"] if isinstance(part, str) and part != "[key]"]
     key = ".".join(parts)
+    if key in _REMOVED_KEYS:
+        return f"{key}: delete this line: {_REMOVED_KEYS[key]}"
+    if key == "policy" and str(details["input"]).strip().lower() == "quorum":
+        return f'policy = "quorum": {_REMOVED_POLICY}'
     if details["type"] == "extra_forbidden":
         return f"{key}: unknown key. {_suggest(parts)}"
     if details["type"] == "tuple_type" or details["type"] == "frozen_set_type":

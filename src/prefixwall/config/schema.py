@@ -15,18 +15,20 @@ from pydantic import (
     model_validator,
 )
 
+from prefixwall.config.adapters import OWN_FOLDER, TENANT, check_pattern
 from prefixwall.config.database import check_database_url
-from prefixwall.config.durations import duration_seconds
 from prefixwall.config.issuers import (
     check_issuer,
     check_key_url,
+    required_claims,
     split_tenant_name,
     tenant_name,
     tier_id,
 )
 from prefixwall.config.keys import Role
 from prefixwall.config.upstream import Upstream
-from prefixwall.policy.model import PolicyName, PolicySettings
+from prefixwall.core.rule import PolicyName
+from prefixwall.core.settings import SelectiveSettings
 
 NAME_RULE = "1 to 128 letters, digits and . _ - @ : + |, starting with a letter or digit"
 NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@:+|-]{0,127}")
@@ -35,8 +37,18 @@ DEFAULT_TENANT_HEADER = "x-prefixwall-tenant"
 SELF_TEST_TENANTS = 2
 
 MOST_SUGGEST_AFTER = 50
+# Strictest first.
+SCOPES = ("request", "user", "tenant", "pooled")
 
 _MIN_TENANT_BYTES = 4096
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SELECTIVE = SelectiveSettings()
+
+
+def duration_seconds(text: str) -> float:
+    if match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhd])\s*", text.lower()):
+        return float(match[1]) * _SECONDS[match[2]]
+    raise ValueError('not a duration. Write a number and s, m, h or d, such as "24h"')
 
 
 def _lower(value: object) -> object:
@@ -82,13 +94,10 @@ def _digest(value: str) -> str:
     return value
 
 
-def _quorum(value: int) -> int:
-    if value < 3:
-        raise ValueError(
-            "a quorum below 3 protects nothing, since a prober's own guess would be the deciding "
-            "vote. Set it to 3 or more"
-        )
-    return value
+def _public_pattern(value: str) -> str:
+    if TENANT in value:
+        raise ValueError(f"{TENANT} has no meaning here. Use it in `adapters`")
+    return check_pattern(value)
 
 
 def _route(value: str) -> str:
@@ -101,12 +110,13 @@ AnyCase = BeforeValidator(_lower)
 Name = Annotated[str, AfterValidator(_name)]
 Digest = Annotated[str, AnyCase, AfterValidator(_digest)]
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
-AnyPolicy = Annotated[PolicyName, AnyCase]
 ClientSalt = Annotated[Literal["subdivide", "ignore"], AnyCase]
 Share = Annotated[Literal["prompt", "preamble"], AnyCase]
-CacheScope = Annotated[Literal["tenant", "user", "request"], AnyCase]
+CacheScope = Annotated[Literal["tenant", "user", "pooled", "request"], AnyCase]
 SharingLevel = Annotated[Literal["full", "read", "none"], AnyCase]
 ClaimPath = Annotated[tuple[str, ...], BeforeValidator(_claim_path)]
+RequiredClaims = Annotated[dict[tuple[str, ...], frozenset[str]], BeforeValidator(required_claims)]
+AdapterPatterns = tuple[Annotated[str, AfterValidator(check_pattern)], ...]
 RotatedName = Annotated[str, AfterValidator(_rotated_name)]
 SteeringField = Literal[
     "data_parallel_rank",
@@ -137,9 +147,11 @@ class TenantRules(ConfigTable):
     sharing: SharingLevel = "full"
     client_salt: ClientSalt | None = None
     share: Share | None = None
+    # None means those of `[defaults]`.
+    adapters: AdapterPatterns | None = None
 
     @property
-    def votes(self) -> bool:
+    def is_trusted(self) -> bool:
         return self.sharing == "full" and self.scope != "request"
 
 
@@ -160,6 +172,7 @@ class Tier(ConfigTable):
     sharing: SharingLevel | None = None
     client_salt: ClientSalt | None = None
     share: Share | None = None
+    adapters: AdapterPatterns | None = None
 
 
 class Issuer(Tier):
@@ -167,6 +180,8 @@ class Issuer(Tier):
 
     issuer: Annotated[str, AfterValidator(check_issuer)]
     audience: Annotated[str, Field(min_length=1)]
+    audience_claim: ClaimPath = ("aud",)
+    require: RequiredClaims = Field(default_factory=dict)
     tenant_claim: ClaimPath
     user_claim: ClaimPath | None = None
     tier_claim: ClaimPath | None = None
@@ -181,7 +196,7 @@ class Issuer(Tier):
     def rules(self, tier: str, defaults: TenantRules) -> TenantRules:
         """From the tier, then this table, then whatever in `[defaults]` is on the strict side."""
         own = self.tiers.get(tier, self)
-        scope = "user" if self.user_claim and defaults.scope == "tenant" else defaults.scope
+        scope = "user" if self.user_claim and defaults.scope != "request" else defaults.scope
         sharing = "none" if defaults.sharing == "none" else "read"
         salt = "subdivide" if defaults.client_salt == "subdivide" else None
         share = "preamble" if defaults.share == "preamble" else None
@@ -190,6 +205,7 @@ class Issuer(Tier):
             sharing=own.sharing or self.sharing or sharing,
             client_salt=own.client_salt or self.client_salt or salt,
             share=own.share or self.share or share,
+            adapters=self.adapters if own.adapters is None else own.adapters,
         )
 
     @model_validator(mode="after")
@@ -207,48 +223,48 @@ class Issuer(Tier):
         return self
 
     @model_validator(mode="after")
-    def _only_a_named_tier_votes(self) -> Self:
+    def _only_a_named_tier_is_trusted(self) -> Self:
         if self.tiers and not self.tier_claim:
             raise ValueError("has tiers, and no tier_claim to choose among them. Set tier_claim")
         if self.tier_claim and self.sharing == "full":
             raise ValueError(
-                'sharing = "full" here would let tokens of any unknown tier vote. Move it to the '
-                "tiers that may"
+                'sharing = "full" here would trust tokens of any unknown tier. Move it to the '
+                "tiers that you trust"
             )
         return self
 
 
 class Config(ConfigTable):
-    policy: AnyPolicy = PolicyName.QUORUM
+    policy: Annotated[PolicyName, AnyCase] = PolicyName.ISOLATE
     secret_file: Path = Path("prefixwall.secret")
     publish: tuple[Path, ...] = ()
     share: Share = "prompt"
     # A URL can hold a password.
     database: Annotated[str, AfterValidator(check_database_url)] | None = Field(None, repr=False)
+    # After this long with no read of the database, its keys are refused.
+    max_database_outage: Annotated[Duration, Field(ge=1)] = 3600
     suggest_after: Annotated[int, Field(strict=True, ge=2, le=MOST_SUGGEST_AFTER)] = 3
 
-    quorum: Annotated[int, Field(strict=True, le=1000), AfterValidator(_quorum)] = (
-        PolicySettings.quorum
-    )
-    votes_per_branch: Annotated[int, Field(strict=True, ge=1)] = PolicySettings.votes_per_branch
-    window: Duration = PolicySettings.window_seconds
-    ledger_memory: ByteSize = ByteSize(PolicySettings.max_tenants * PolicySettings.tenant_bytes)
-    ledger_tenants: Annotated[int, Field(strict=True, ge=1)] = PolicySettings.max_tenants
+    window: Duration = _SELECTIVE.window_seconds
+    ledger_memory: ByteSize = ByteSize(_SELECTIVE.max_tenants * _SELECTIVE.tenant_bytes)
+    ledger_tenants: Annotated[int, Field(strict=True, ge=1)] = _SELECTIVE.max_tenants
 
     theta: Annotated[float, Field(ge=0, le=1)] | None = None
-    activator_window: Duration = 60
-    activator_samples: Annotated[int, Field(strict=True, ge=5)] = 30
+    activator_window: Duration = _SELECTIVE.activator_window
+    activator_samples: Annotated[int, Field(strict=True, ge=5)] = _SELECTIVE.activator_samples
 
-    shadow: tuple[AnyPolicy, ...] = ()
     shadow_trace: Path | None = None
     usage_log: Path | None = None
     cached_tokens: Annotated[Literal["all", "own"], AnyCase] = "all"
 
+    public_adapters: tuple[Annotated[str, AfterValidator(_public_pattern)], ...] = ()
     client_salt: ClientSalt = "subdivide"
     max_body: Annotated[ByteSize, Field(gt=0)] = ByteSize(32 * 2**20)
     allow_fields: frozenset[Annotated[SteeringField, AnyCase]] = frozenset()
     tenant_routes: frozenset[Annotated[str, AfterValidator(_route)]] = frozenset()
     trusted_connectors: frozenset[str] = frozenset()
+    # Names of start-up refusals that the operator overrules.
+    accept_risks: frozenset[Annotated[str, AnyCase]] = frozenset()
 
     upstream: Upstream = Upstream()
     defaults: TenantRules = TenantRules()
@@ -274,6 +290,10 @@ class Config(ConfigTable):
             for tier in ("", *table.tiers)
         }
 
+    def adapters_under(self, rules: TenantRules) -> tuple[str, ...]:
+        given = self.defaults.adapters if rules.adapters is None else rules.adapters
+        return OWN_FOLDER if given is None else given
+
     def warnings(self) -> Iterator[str]:
         """What is valid, and may not be what the operator meant."""
         unbound = [name for name, tenant in self.tenants.items() if tenant.gateways is None]
@@ -287,11 +307,10 @@ class Config(ConfigTable):
             if unknown := sorted(set(tenant.gateways or ()).difference(self.gateways)):
                 yield f"tenants.{name}.gateways: no gateway is named {unknown[0]}."
 
-    def policy_settings(self) -> PolicySettings:
+    def selective_settings(self) -> SelectiveSettings:
         shares = self.ledger_tenants + SELF_TEST_TENANTS
-        return PolicySettings(
-            self.quorum, self.votes_per_branch, self.window, shares, self.ledger_memory // shares
-        )
+        activator = self.theta, self.activator_window, self.activator_samples
+        return SelectiveSettings(self.window, shares, self.ledger_memory // shares, *activator)
 
     @model_validator(mode="after")
     def _each_key_and_id_has_one_holder(self) -> Self:
@@ -337,7 +356,7 @@ class Config(ConfigTable):
 
     @model_validator(mode="after")
     def _ledger_has_room(self) -> Self:
-        if self.policy_settings().tenant_bytes < _MIN_TENANT_BYTES:
+        if self.selective_settings().tenant_bytes < _MIN_TENANT_BYTES:
             raise ValueError(
                 f"ledger_memory: leaves under {_MIN_TENANT_BYTES} bytes for each tenant, too few "
                 "for one entry. Raise it, or lower ledger_tenants"

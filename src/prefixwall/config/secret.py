@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,6 +35,10 @@ def load_secret(config_file: Path, secret_file: Path) -> Secret:
         return _checked(os.fsencode(os.environ[SECRET_VARIABLE]), SECRET_VARIABLE)
     remedy = f" Create it or set {SECRET_VARIABLE}. {_HOW_TO_MAKE}"
     return read_secret(secret_file, f"{config_file}: secret_file", remedy)
+
+
+def new_secret_text() -> str:
+    return secrets.token_hex(SECRET_BYTES) + "\n"
 
 
 def read_secret(file: Path, named_by: str, remedy: str = "") -> Secret:

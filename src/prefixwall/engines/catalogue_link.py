@@ -1,39 +1,37 @@
-"""Joins an API process's requests to the catalogue, for any engine."""
+"""An API process's link to the catalogue that its config names: what of a prompt is approved?"""
 
 import asyncio
-import itertools
+import contextlib
+import hashlib
+import json
 import logging
-import secrets
-import weakref
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+import math
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from prometheus_client import Metric
+from prefixwall.approvals.bodies import Sent, usual_form
+from prefixwall.approvals.catalogue import prepare
+from prefixwall.approvals.digests import TOKEN_BYTES, PrefixDigests, pack
+from prefixwall.approvals.drafts import shape_for
+from prefixwall.approvals.entries import BLOCK_TOKENS, Model
+from prefixwall.approvals.replica import Approved, Replica, View
+from prefixwall.approvals.shelf import Names, Shelf
+from prefixwall.approvals.text import BLOCK_BYTES
+from prefixwall.config.secret import Secret
+from prefixwall.core.rule import Requester, Sharing
+from prefixwall.engines.renderings import Render, Renderings, common_tokens
+from prefixwall.store.database import Database, DatabaseError
+from prefixwall.store.follower import DatabaseFollower
+from prefixwall.tenants.deployment import Deployment, LiveDeployment
 
-from prefixwall.catalogue.counting import MAX_PREAMBLE_TOKENS, Decode, Sighting
-from prefixwall.catalogue.denial_marker import DenialMarker
-from prefixwall.catalogue.digests import PrefixDigests, pack, whole_blocks
-from prefixwall.catalogue.entries import BLOCK_TOKENS, Model
-from prefixwall.catalogue.metrics import catalogue_metrics
-from prefixwall.catalogue.recorder import Recorder
-from prefixwall.catalogue.replica import Replica
-from prefixwall.config.database import database_url
-from prefixwall.http.caller import Caller
-from prefixwall.identity.deployment import Deployment, LiveDeployment
-from prefixwall.policy.model import Action, Sharing
-from prefixwall.runtime.catalogue_reports import EngineReport
-from prefixwall.runtime.labels import PromptFacts
-
-# Requests that wait for their first output. Past these bounds the oldest go uncounted.
-_MAX_UNDER_WAY, _MAX_UNDER_WAY_TOKENS = 4096, 2**22
 # How long start-up waits for the first read. After that it serves, and shares nothing until then.
 _FIRST_READ_SECONDS = 10
 
 logger = logging.getLogger("prefixwall")
-
-# The length of a preamble, or the work that will find it.
-Preamble = int | Coroutine[Any, Any, int]
 
 
 class Prompt(NamedTuple):
@@ -43,206 +41,188 @@ class Prompt(NamedTuple):
     adapter: str = ""
 
 
-class ServedModel(NamedTuple):
-    model: Model
-    decode: Decode
-    block_tokens: int
+class Match(NamedTuple):
+    """How many of a prompt's leading tokens are approved, and through which entry."""
+
+    tokens: int = 0
+    entry: str = ""
 
 
-class Connection(NamedTuple):
-    replica: Replica
-    recorder: Recorder
-    served: ServedModel
+class ServedModel:
+    """A model in the catalogue's terms, which are the same whatever engine serves it."""
+
+    def __init__(self, names: Names, tokenizer: Any, block_tokens: int) -> None:
+        """`tokenizer` may be None. It is used from other threads."""
+        vocabulary = sorted(tokenizer.get_vocab().items()) if tokenizer else []
+        fingerprint = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+        self.names, self.base = names, Model(names[0], "", fingerprint)
+        self.block_tokens, self._tokenizer = block_tokens, tokenizer
 
     def model_of(self, prompt: Prompt) -> Model:
-        return self.served.model._replace(adapter=prompt.adapter)
+        return self.base._replace(adapter=prompt.adapter) if prompt.adapter else self.base
 
+    def names_for(self, prompt: Prompt) -> Names:
+        return (prompt.adapter,) if prompt.adapter else self.names
 
-class _UnderWay(NamedTuple):
-    # Dead once the HTTP request has ended.
-    caller: "weakref.ref[Caller]"
-    sender: str
-    votes: bool
-    prompt: Prompt
-    preamble: Preamble
+    def whole_blocks(self, packed: bytes) -> int:
+        """Its tokens, in blocks of the engine's that the catalogue can name too."""
+        size = math.lcm(self.block_tokens, BLOCK_TOKENS)
+        return len(packed) // TOKEN_BYTES // size * size
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        if not self._tokenizer:
+            return "".join(f"{token} " for token in tokens)
+        decoded = self._tokenizer.decode(list(tokens), skip_special_tokens=False)
+        # Mistral's own tokenizers leave SentencePiece's sign for a space.
+        return str(decoded).replace("\u2581", " ")
 
 
 class CatalogueLink:
-    """`describe` is called once a database is configured, off the event loop."""
+    """With no `database` in the config it uses a temporary one, which `publish` writes to."""
 
-    def __init__(self, live: LiveDeployment, describe: Callable[[], ServedModel]) -> None:
-        self._live, self._describe = live, describe
-        self.connection: Connection | None = None
-        self._url_of: tuple[Deployment | None, str | None] = None, None
-        self._reporter = secrets.token_hex(4)
-        self._tickets = itertools.count(1)
-        self._under_way: OrderedDict[int, _UnderWay] = OrderedDict()
-        self._under_way_tokens = 0
-        self._listed: dict[str, tuple[Model, bytes]] = {}
-        self._marker = DenialMarker(live.current.path)
-        self._counted_in: Deployment | None = None
+    def __init__(
+        self, live: LiveDeployment, served: ServedModel, render: Render, server_id: str
+    ) -> None:
+        """`server_id` is random, and the same for all API processes of one server."""
+        self._live, self.served = live, served
+        name = live.current.directory.secret.derive("temporary database", server_id)[:16].hex()
+        self._temporary = Path(tempfile.gettempdir(), f"prefixwall-{name}")
+        self._file = self._temporary / "prefixwall.db"
+        self.renderings = Renderings(render, served.decode)
+        # Upkeep sets these three. The last has each public text's usual tokens, by fingerprint.
+        self.tools_first = self.prints_date = False
+        self.usual_tokens: Mapping[str, bytes] = {}
+        # The entries that requests have matched, and missed, since Upkeep last took them.
+        self.matched, self.missed = set[str](), set[str]()
+        self._shelf: Shelf | None = None
+        self.replica: Replica | None = None
+        self._of_temporary: DatabaseFollower | None = None
 
     @property
-    def url(self) -> str | None:
-        """Of the database that the config names now. It may not have been read yet."""
-        if (deployment := self._live.current) is not self._url_of[0]:
-            self._url_of = deployment, database_url(deployment.config.database, deployment.path)
-        return self._url_of[1]
+    def is_temporary(self) -> bool:
+        return self._live.current.directory.stored is None
 
-    def counts(self, caller: Caller) -> bool:
-        """Readers count. Those who share nothing, and staff, do not."""
-        requester = caller.requester
-        is_tenant = requester.action is Action.SERVE and requester.sharing is not Sharing.NONE
-        return is_tenant and self.connection is not None
+    @property
+    def view(self) -> View | None:
+        """None if nothing may be shared, as when the config names a database not yet read."""
+        replica = self.replica
+        return replica.view if replica and replica.follower is self._follower() else None
 
-    def look_up(self, caller: Caller, prompt: Prompt) -> PromptFacts:
-        if self.url is None or caller.self_test or caller.requester.sharing is Sharing.NONE:
-            return PromptFacts()
-        connection = self.connection
-        if (
-            not connection
-            or connection.replica.url != self.url
-            or not (view := connection.replica.view)
-        ):
-            return PromptFacts(halted=True)
-        model = connection.model_of(prompt)
-        seed = view.catalogue.key.seed(model)
-        digests = PrefixDigests(seed, pack(prompt.tokens))
-        match = view.match(model, digests, connection.served.block_tokens)
-        if not self._marker.allows(view.catalogue.key.id):
-            match = match.approved_only(connection.served.block_tokens)
-        return PromptFacts(
-            approved_tokens=match.approved_tokens,
-            entry=match.entry,
-            denied_from=match.denied_from,
-            seed=seed.hex(),
-            adapter=prompt.adapter,
-        )
+    @property
+    def shelf(self) -> Shelf | None:
+        view, files, shelf = self.view, self._live.current.publications, self._shelf
+        if view is None:
+            return None
+        if shelf is None or shelf.view is not view or shelf.publications is not files:
+            model, facts = self.served.base, (self.tools_first, self.prints_date)
+            shelf = self._shelf = Shelf(view, files, model, *facts)
+        return shelf
 
-    def count_later(
-        self, caller: Caller, prompt: Prompt, preamble: Preamble, facts: PromptFacts
-    ) -> PromptFacts:
-        """The request is counted once the engine has said how much of it was cached."""
-        ticket = next(self._tickets)
-        votes = caller.requester.sharing is Sharing.FULL
-        self._under_way[ticket] = _UnderWay(
-            weakref.ref(caller), caller.votes_as, votes, prompt, preamble
-        )
-        self._under_way_tokens += len(prompt.tokens)
-        while (
-            len(self._under_way) > _MAX_UNDER_WAY or self._under_way_tokens > _MAX_UNDER_WAY_TOKENS
-        ):
-            self._drop(next(iter(self._under_way)))
-        return facts._replace(ticket=ticket, reporter=self._reporter)
+    async def look_up(
+        self, requester: Requester, sent: Sent | None, prompt: Prompt, tenant: str = ""
+    ) -> Match:
+        """What the prompt has in common with a rendering of approved text. It is so on return.
 
-    def note_listed(self, listing: str, prompt: Prompt) -> None:
-        """A prompt that the config publishes. A denial that extends it leaves it public."""
-        if connection := self.connection:
-            self._listed[listing] = connection.model_of(prompt), pack(prompt.tokens)
-            connection.replica.set_listed(self._listed)
+        The text is that for `tenant` alone or, without one, for everyone. A request's text only
+        chooses the entry. Its tokens are compared, and never trusted.
+        """
+        names = self.served.names_for(prompt)
+        while (shelf := self.shelf) and shelf.has_entries(tenant):
+            packed, match = pack(prompt.tokens), Match()
+            stream = sent.text.stream(shelf.tools_first) if sent else b""
+            if sent and (found := shelf.by_text(names, tenant).longest_match(stream)):
+                length, entry = found
+                rendered = await self._rendered(entry, length, sent, requester)
+                if self.shelf is not shelf:
+                    continue
+                if tenant or not self._may_be_denied(shelf, entry.fingerprint, rendered):
+                    match = Match(common_tokens(rendered, packed), entry.id)
+                if length == len(entry.stream(shelf.tools_first)):
+                    if 2 * match.tokens * TOKEN_BYTES > len(rendered):
+                        self.matched.add(entry.id)
+                    elif requester.sharing is Sharing.FULL and prompt.tokens:
+                        self.missed.add(entry.id)
+            return max(match, self.look_up_tokens(shelf, prompt, packed, tenant), key=_blocks)
+        return Match()
+
+    def look_up_tokens(self, shelf: Shelf, prompt: Prompt, packed: bytes, tenant: str) -> Match:
+        """Finds raw prompts, text that a client has rendered itself, and token entries."""
+        match, view = Match(), shelf.view
+        index = shelf.by_tokens(self.served.names_for(prompt), self.usual_tokens, tenant)
+        if found := index.longest_match(packed):
+            match = Match(found[0] // TOKEN_BYTES, found[1].id)
+        if view.approved_tokens and not tenant:
+            seed = view.catalogue.key.seed(self.served.model_of(prompt))
+            blocks, id = view.approved_tokens.longest_match(PrefixDigests(seed, packed))
+            match = max(match, Match(blocks * BLOCK_TOKENS, id), key=_blocks)
+        return match
 
     async def reconcile(self, deployment: Deployment) -> list[str]:
-        if (url := self.url) != (self.connection.replica.url if self.connection else None):
-            await self._check_marker()
-            self.close()
-            if url:
-                await self._connect(url, deployment)
-            else:
-                logger.warning("The config names no database, so no approval or denial applies.")
-        if self.connection is None:
-            return []
-        listings = {publication.listing for publication in deployment.publications}
-        self._listed = {name: prompt for name, prompt in self._listed.items() if name in listings}
-        replica = self.connection.replica
-        replica.set_listed(self._listed)
-        replica.warn_of_delay()
-        if deployment is not self._counted_in:
-            former = await asyncio.to_thread(_former_senders, self._counted_in, deployment)
-            self.connection.recorder.forget(former)
-            self._counted_in = deployment
-        if stored := deployment.directory.stored:
-            changed = {stored.changed.popleft() for _ in range(len(stored.changed))}
-            is_counted = deployment.directory.is_counted_as_itself
-            self.connection.recorder.forget([name for name in changed if not is_counted(name)])
-        problems = await self._check_marker()
-        if replica.view is None:
-            return ["Nothing is shared, as the catalogue cannot be read."]
-        return problems
+        replica = self.replica
+        # A cleaner of old files may have taken the temporary database. Another process may then
+        # have made a new one, which this replica refuses.
+        is_lost = (
+            self.is_temporary and replica and (replica.view is None or not self._file.exists())
+        )
+        if replica is None or replica.follower is not self._follower() or is_lost:
+            if replica and self.is_temporary and not self._of_temporary:
+                logger.warning("The config has no database, so no approval or denial applies.")
+            self.close(keeps_files=self.is_temporary)
+            secret = deployment.directory.secret
+            follower = self._follower() or await asyncio.to_thread(self._follow_temporary, secret)
+            replica = self.replica = Replica(follower, secret)
+            deadline = time.monotonic() + _FIRST_READ_SECONDS
+            while time.monotonic() < deadline and not (replica.view or replica.has_failed):
+                await asyncio.sleep(0.01)
+        return [] if replica.view else ["Nothing is shared, as the catalogue cannot be read."]
 
-    async def collect(
-        self, ask: Callable[[str, Collection[str]], Awaitable[Sequence[EngineReport]]]
-    ) -> None:
-        """Asks the engines what has happened since the last call, and passes it to the recorder."""
-        if (connection := self.connection) is None:
-            return
-        ended = [ticket for ticket, request in self._under_way.items() if request.caller() is None]
-        reports = await ask(self._reporter, connection.recorder.unknown_shared)
-        shared: dict[str, tuple[str, bytes] | None] = {}
-        for report in reports:
-            shared |= {id: found or shared.get(id) for id, found in report.shared.items()}
-        connection.recorder.set_shared(shared)
-        for ticket, hit_tokens in itertools.chain.from_iterable(report.hits for report in reports):
-            if request := self._take(ticket):
-                await _count(connection, request, hit_tokens)
-        # Those that ended and were not reported never had an output.
-        for ticket in ended:
-            self._drop(ticket)
+    def close(self, keeps_files: bool = False) -> None:
+        if self.replica:
+            self.replica.close()
+        if self._of_temporary:
+            self._of_temporary.stop()
+            if not keeps_files:
+                shutil.rmtree(self._temporary, ignore_errors=True)
+        self.replica = self._of_temporary = None
 
-    def status(self) -> dict[str, object]:
-        if (connection := self.connection) is None:
-            return {}
-        replica, fault = connection.replica, connection.replica.fault or connection.recorder.fault
-        return {"catalogue": {"sharing": replica.view is not None, "fault": fault or None}}
+    async def _rendered(
+        self, entry: Approved, common_bytes: int, sent: Sent, requester: Requester
+    ) -> bytes:
+        """The entry's tokens in the request's form, as far as the request follows it."""
+        text, usual = entry.text, self.usual_tokens.get(entry.fingerprint)
+        is_usual = shape_for(text, sent.text) == shape_for(text, text)
+        if usual and is_usual and sent.form == usual_form(text):
+            return usual
+        # No further, or a short request could have a long entry rendered again and again.
+        blocks = common_bytes // BLOCK_BYTES + 1
+        if blocks * BLOCK_BYTES < len(entry.stream(self.tools_first)):
+            text = text.first_blocks(blocks, self.tools_first)
+        is_opening = not (entry.text.conversation or entry.text.options)
+        owner = requester.preamble_owner if is_opening else requester.namespace
+        return await self.renderings.of_entry((entry.fingerprint, blocks), text, sent, owner)
 
-    def metrics(self) -> list[Metric]:
-        return catalogue_metrics(*self.connection[:2]) if self.connection else []
+    def _may_be_denied(self, shelf: Shelf, fingerprint: str, rendered: bytes) -> bool:
+        """A denied token entry is of one rendering, and a switch must not get round it."""
+        if not shelf.view.denied_tokens:
+            return False
+        usual = self.usual_tokens.get(fingerprint)
+        return not usual or any(map(shelf.token_denial_of, (usual, rendered)))
 
-    def close(self) -> None:
-        if self.connection:
-            self.connection.replica.stop()
-            self.connection.recorder.stop()
-        self.connection = None
+    def _follower(self) -> DatabaseFollower | None:
+        stored = self._live.current.directory.stored
+        return stored.follower if stored else self._of_temporary
 
-    async def _connect(self, url: str, deployment: Deployment) -> None:
-        served = await asyncio.to_thread(self._describe)
-        replica = Replica(url, deployment.directory.secret)
-        recorder = Recorder(replica, *served, lambda: self._live.current.config.suggest_after)
-        self.connection = Connection(replica, recorder, served)
-        replica.start()
-        recorder.start()
-        await asyncio.to_thread(replica.has_tried.wait, _FIRST_READ_SECONDS)
-
-    async def _check_marker(self) -> list[str]:
-        if not (view := self.connection and self.connection.replica.view):
-            # The first request after the catalogue is read must not meet an outdated marker.
-            await asyncio.to_thread(self._marker.reread)
-            return []
-        has_denials = bool(view.models_with_denials)
-        return await asyncio.to_thread(self._marker.update, view.catalogue.key.id, has_denials)
-
-    def _drop(self, ticket: int) -> None:
-        if (request := self._take(ticket)) and not isinstance(request.preamble, int):
-            request.preamble.close()
-
-    def _take(self, ticket: int) -> _UnderWay | None:
-        if request := self._under_way.pop(ticket, None):
-            self._under_way_tokens -= len(request.prompt.tokens)
-        return request
+    def _follow_temporary(self, secret: Secret) -> DatabaseFollower:
+        # The folder's name follows from the secret, so no other user can have made it first.
+        self._temporary.mkdir(0o700, exist_ok=True)
+        # Another API process may be at it too. The replica tries again, and reports any fault.
+        database = Database(url := f"sqlite:///{self._file}")
+        with contextlib.closing(database), contextlib.suppress(DatabaseError):
+            prepare(database, secret)
+        self._of_temporary = DatabaseFollower(url, secret.derive)
+        self._of_temporary.start()
+        return self._of_temporary
 
 
-def _former_senders(before: Deployment | None, after: Deployment) -> set[str]:
-    counted = before.directory.counted_names() if before else set()
-    former = counted.union(after.config.tenants) - after.directory.counted_names()
-    # A tenant that has moved to the database still counts.
-    return {name for name in former if not after.directory.is_counted_as_itself(name)}
-
-
-async def _count(connection: Connection, request: _UnderWay, hit_tokens: int) -> None:
-    _, sender, votes, prompt, preamble = request
-    tokens = preamble if isinstance(preamble, int) else await preamble
-    tokens = min(tokens, len(prompt.tokens), MAX_PREAMBLE_TOKENS)
-    if packed := whole_blocks(pack(prompt.tokens[:tokens]), tokens):
-        sighting = Sighting(connection.model_of(prompt), sender, votes, packed)
-        if hit_tokens < tokens - tokens % connection.served.block_tokens:
-            sighting.misses, sighting.hit_blocks = 1, hit_tokens // BLOCK_TOKENS
-        connection.recorder.add(sighting)
+def _blocks(match: Match) -> int:
+    return match.tokens // BLOCK_TOKENS

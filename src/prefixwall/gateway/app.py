@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import re
 import time
@@ -13,26 +14,28 @@ from starlette.types import Receive, Scope, Send
 
 from prefixwall.config.keys import Role
 from prefixwall.engines.vllm.routes import VLLM_ROUTES
-from prefixwall.gateway.calls import Incoming, Isolation, Outgoing
+from prefixwall.gateway.calls import Incoming, Isolation
+from prefixwall.gateway.credential_checks import CredentialChecks
+from prefixwall.gateway.publishing import Publishing, is_publishing
 from prefixwall.gateway.relay import Relay
 from prefixwall.gateway.routing.approved import ApprovedText
-from prefixwall.gateway.routing.key import rewrite_with_routing_key
 from prefixwall.gateway.staff_routes import StaffRoutes
 from prefixwall.gateway.upstreams.choice import IsolationChooser
 from prefixwall.gateway.upstreams.own_server import OwnServer
 from prefixwall.gateway.upstreams.vllm import Vllm
 from prefixwall.http.bodies import check_request_id_header, read_body
+from prefixwall.http.caller import named_user
 from prefixwall.http.credentials import acting_tenant, authenticate, query_without_credentials
-from prefixwall.http.model_lookup import ModelLookup
+from prefixwall.http.model_list import ModelList
 from prefixwall.http.publishing import ACTION_HEADER
 from prefixwall.http.refusals import RefusedError
-from prefixwall.http.routes import SHARING_RULES, route_of
-from prefixwall.http.workers import work_on_body
+from prefixwall.http.routes import MODEL_LIST, SHARING_RULES, route_of
 from prefixwall.http.wrong_urls import not_found
-from prefixwall.identity.deployment import LiveDeployment
-from prefixwall.identity.directory import Directory
-from prefixwall.identity.principals import Principal
-from prefixwall.runtime.following import Follower
+from prefixwall.reporting.user_churn import ChurnWatch
+from prefixwall.tenants.deployment import LiveDeployment
+from prefixwall.tenants.directory import Directory
+from prefixwall.tenants.following import Follower
+from prefixwall.tenants.principals import Principal
 
 # Only paths with no dot segment and nothing to escape, so that the upstream cannot read a path
 # differently from the one that was checked.
@@ -51,15 +54,22 @@ class Gateway:
     def __init__(self, live: LiveDeployment, chooser: IsolationChooser) -> None:
         self._live, self._chooser = live, chooser
         self._approved = ApprovedText()
-        self._follower = Follower(live, self._announce, chooser.reconcile, self._approved.reconcile)
-        self._staff_routes = StaffRoutes(chooser.kind, self._follower)
+        self._checks = CredentialChecks(chooser, lambda *request: self._relay.ask(*request))
+        parts = chooser.reconcile, self._approved.reconcile, self._checks.reconcile
+        self._follower = Follower(live, self.announce, *parts)
+        self._churn = ChurnWatch()
+        self._staff_routes = StaffRoutes(chooser.kind, self._follower, self._churn)
         self._relay: Relay
+        self._publishing: Publishing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._lifespan(receive, send)
-        elif route_of(scope) in ("GET /health", "HEAD /health"):
+        elif route_of(scope) in ("GET /ping", "HEAD /ping"):
             await Response()(scope, receive, send)
+        elif route_of(scope) in ("GET /health", "HEAD /health"):
+            is_ready = not self._live.current.directory.readiness_fault
+            await Response(status_code=200 if is_ready else 503)(scope, receive, send)
         elif report := await self._staff_routes.answer(self._live.current.directory, scope):
             await report(scope, receive, send)
         else:
@@ -69,6 +79,7 @@ class Gateway:
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
         self._relay = Relay(self._chooser.address)
+        self._publishing = Publishing(self._relay)
         following = asyncio.create_task(self._follower.run())
         await send({"type": "lifespan.startup.complete"})
         await receive()
@@ -81,20 +92,26 @@ class Gateway:
         self._approved.close()
         self._live.close()
 
-    def _announce(self, prefix: str) -> None:
+    def announce(self, prefix: str) -> None:
         logger.info("%s%s", prefix, self._chooser.isolation.summary)
+        if cost := self._chooser.isolation.cost(self._live.current):
+            logger.info("%s", cost)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, who, what = time.monotonic(), "-", "-"
         directory, isolation = self._live.current.directory, self._chooser.isolation
         headers = Headers(scope=scope)
         try:
-            tenant = await _tenant(directory, headers)
+            principal = await authenticate(directory, headers)
+            if principal.role is Role.PUBLISHER and is_publishing(route_of(scope), headers):
+                who, what = principal.name, route_of(scope)
+                asked = directory, isolation, principal, scope, receive, send
+                self._end(who, what, str(await self._publishing.answer(*asked)), started)
+                return
+            tenant = _tenant(directory, principal, headers)
             who = tenant.name
             if route_of(scope) == SHARING_RULES and not isinstance(isolation, OwnServer):
-                # The audit asks this to learn whether its accounts may have run out of votes. The
-                # gateway counts none.
-                rules = {"policy": "gateway", "quorum": 0, "sharing": tenant.rules.sharing}
+                rules = {"policy": "gateway", "sharing": tenant.rules.sharing}
                 await JSONResponse(rules)(scope, receive, send)
                 return
             route, model = _resolve(isolation, route_of(scope))
@@ -102,35 +119,41 @@ class Gateway:
             what = _ID_IN_PATH.sub("/{id}", route)
             check_request_id_header(headers)
             raw = await read_body(headers, receive, directory.config.max_body)
-            settings = directory, isolation, self._approved.current
-            outgoing = await work_on_body(
-                raw, tenant.name, _rewrite, settings, tenant, route, headers, raw
-            )
-            del raw
+            request = Incoming(directory, tenant, route, headers, raw, self._approved.current)
+            outgoing = await isolation.rewrite(request)
+            del raw, request
+            if (names := outgoing.names) and (user := named_user(tenant, names)):
+                self._churn.note(tenant.name, user, names["continues"])
             outgoing.send_in_pieces_if_long()
             method, _, path = route.partition(" ")
             target = path + _query(directory, scope["query_string"])
             timeout_seconds = directory.config.upstream.timeout_seconds
-            lookup = ModelLookup(model, headers) if model else None
-            reply_to = lookup.keep if lookup else send
-            exchange = self._relay.exchange(method, target, outgoing, timeout_seconds, reply_to)
+            is_list = route == MODEL_LIST and isinstance(isolation, Vllm)
+            models = ModelList(directory, tenant, model) if is_list else None
+            reply_to = models.keep if models else send
+            note = functools.partial(self._checks.note, directory, tenant, outgoing.headers)
+            exchange = self._relay.exchange(
+                method, target, outgoing, timeout_seconds, reply_to, note
+            )
             status = await _unless_client_leaves(asyncio.create_task(exchange), receive)
-            if lookup:
-                await lookup.answer(send)
+            if models:
+                await models.answer(headers, send)
             outcome = str(status)
         except RefusedError as refusal:
             outcome = f"{refusal.status} {refusal.code}"
             await refusal.send(scope, receive, send)
         except ClientDisconnect:
             outcome = str(_CLIENT_LEFT)
+        self._end(who, what, outcome, started)
+
+    def _end(self, who: str, what: str, outcome: str, started: float) -> None:
         self._staff_routes.requests.labels(outcome[:3]).inc()
         logger.info("%s %s %s %.0f ms", who, what, outcome, 1000 * (time.monotonic() - started))
 
 
-async def _tenant(directory: Directory, headers: Headers) -> Principal:
-    principal = await authenticate(directory, headers)
+def _tenant(directory: Directory, principal: Principal, headers: Headers) -> Principal:
     if principal.role not in (Role.TENANT, Role.GATEWAY) or ACTION_HEADER in headers:
-        message = "The gateway serves tenants only. Publish and operate at the upstream itself."
+        message = "At the gateway, only a tenant's key is served, and only a publisher's publishes."
         raise RefusedError(403, "route_forbidden", message)
     return acting_tenant(directory, principal, headers)
 
@@ -143,21 +166,6 @@ def _resolve(isolation: Isolation, asked: str) -> tuple[str, str | None]:
     if not _PLAIN_PATH.fullmatch(path) or (is_hosted and not _HOSTED_PATH.fullmatch(path)):
         raise not_found()
     return route, model
-
-
-def _rewrite(
-    directory: Directory,
-    isolation: Isolation,
-    approved_text: str,
-    tenant: Principal,
-    route: str,
-    headers: Headers,
-    raw: bytes,
-) -> Outgoing:
-    request = Incoming(directory, tenant, route, headers, raw)
-    if isinstance(isolation, Vllm) and isolation.router:
-        return rewrite_with_routing_key(isolation, isolation.router, request, approved_text)
-    return isolation.rewrite(request)
 
 
 def _query(directory: Directory, query: bytes) -> str:

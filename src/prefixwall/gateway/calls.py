@@ -3,17 +3,21 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from starlette.datastructures import Headers
 
-from prefixwall.http import bodies
+from prefixwall.core.rule import Requester
+from prefixwall.engines.vllm.routes import VLLM_ROUTES
+from prefixwall.gateway import workers
+from prefixwall.gateway.payloads import Payload
 from prefixwall.http.bodies import Body
 from prefixwall.http.caller import cache_scope
 from prefixwall.http.refusals import RefusedError
-from prefixwall.identity.directory import Directory
-from prefixwall.identity.principals import Principal
-from prefixwall.policy.model import Requester
+from prefixwall.tenants.deployment import Deployment
+from prefixwall.tenants.directory import Directory
+from prefixwall.tenants.principals import Principal
 
 # No other header is passed on, so none can carry a tenant's key or choose an account.
 _PASSED_HEADERS = frozenset(
@@ -39,15 +43,29 @@ class Incoming:
     route: str
     headers: Headers
     raw: bytes
+    # For `routing = "prefix"`.
+    approved_text: str = ""
 
-    def parse(self) -> Body:
-        """The JSON body. For a route that needs none it is empty, whatever was sent."""
-        if self.route.startswith("POST ") and (self.raw or not self.route.endswith("/cancel")):
-            return bodies.parse_body(self.headers, self.raw)
-        return {}
+    @property
+    def takes_json(self) -> bool:
+        return self.route.startswith("POST ") and self.route not in VLLM_ROUTES.uploads
 
-    def requester(self, body: Body) -> Requester:
-        return cache_scope(self.directory, self.tenant, body)[0]
+    @cached_property
+    def _payload(self) -> Payload:
+        is_json = self.takes_json and (bool(self.raw) or not self.route.endswith("/cancel"))
+        return Payload(self.raw, self.headers.get("content-encoding", "identity"), is_json)
+
+    async def work(self, job: Callable[..., workers.Result], *arguments: object) -> workers.Result:
+        """Calls `job(payload, *arguments)`, in a worker if the body is large.
+
+        So the arguments may hold this request's own salt, and no other secret.
+        """
+        if workers.is_small(self.raw):
+            return job(self._payload, *arguments)
+        return await workers.pool.run(self.tenant.name, job, self._payload, *arguments)
+
+    def requester(self, names: Body) -> Requester:
+        return cache_scope(self.directory, self.tenant, names)[0]
 
     def pass_headers(self, *also: str) -> dict[str, str]:
         names = _PASSED_HEADERS.union(also).intersection(self.headers.keys())
@@ -68,10 +86,12 @@ class Outgoing:
     hides_transfers: bool = False
     # Set where a pass is sent. A server that does not say that it has accepted it is not ours.
     needs_acceptance: bool = False
+    # What `read_names` gave, if the end user's name decides which hits the request gets.
+    names: Body = field(default_factory=dict)
 
-    def set_json(self, body: Body) -> None:
-        """Encodes the body anew, so the upstream's parser cannot read it differently from ours."""
-        self.content = bodies.encode_body(body)
+    def set_json(self, content: bytes) -> None:
+        """It must be encoded anew, so that the upstream cannot read it differently from us."""
+        self.content = content
         self.headers["content-type"] = "application/json"
 
     def send_in_pieces_if_long(self) -> None:
@@ -90,11 +110,13 @@ class Isolation(Protocol):
     def summary(self) -> str:
         """For the log: what is promised."""
 
+    def cost(self, deployment: Deployment) -> str:
+        """For the log: what it costs to keep end users apart here. Empty if nothing."""
+
     def check_route(self, tenant: Principal, route: str) -> None:
         """Refuses a closed route, before its body is read."""
 
-    def rewrite(self, request: Incoming) -> Outgoing:
-        """For a large body this runs in a worker process, on a pickled copy of `self`."""
+    async def rewrite(self, request: Incoming) -> Outgoing: ...
 
 
 def route_closed(reason: str) -> RefusedError:

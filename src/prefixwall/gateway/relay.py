@@ -13,6 +13,7 @@ from prefixwall.gateway.address import Address
 from prefixwall.gateway.calls import Outgoing
 from prefixwall.gateway.events import EventBuffer
 from prefixwall.gateway.replies import ReplyFilter, UnusableReplyError
+from prefixwall.http.bodies import Body, encode_body
 from prefixwall.http.refusals import RefusedError
 
 # The most that is buffered of one JSON reply or one event. Streams and files may be of any length.
@@ -24,6 +25,7 @@ _CONNECT_SECONDS = 10
 # Under the 5 s after which vLLM and SGLang close an idle connection, so that none is used stale.
 _IDLE_SECONDS = 4
 _CHECK_SECONDS = 1
+_OWN_REQUEST_SECONDS = 5
 _FAULTS = (aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError)
 # aiohttp decodes these. A reply in any other encoding could not be filtered, so it is refused.
 _KNOWN_ENCODINGS = {
@@ -49,7 +51,13 @@ class Relay:
         await self._session.close()
 
     async def exchange(
-        self, method: str, target: str, request: Outgoing, timeout_seconds: float, send: Send
+        self,
+        method: str,
+        target: str,
+        request: Outgoing,
+        timeout_seconds: float,
+        send: Send,
+        note_status: Callable[[int], None],
     ) -> int:
         """Returns the status. `timeout_seconds` is how long the upstream may stay silent."""
         try:
@@ -64,6 +72,11 @@ class Relay:
                     sock_connect=_CONNECT_SECONDS, sock_read=timeout_seconds
                 ),
             ) as reply:
+                note_status(reply.status)
+                if reply.status == 401:
+                    # Clients would blame their own key, and the reply may quote part of ours.
+                    message = "The service is unavailable. Try again later, or tell the operator."
+                    raise RefusedError(503, "upstream_unavailable", message)
                 await _pass_on(reply, ReplyFilter(request, reply.status), send)
                 return reply.status
         except _FAULTS as error:
@@ -73,6 +86,21 @@ class Relay:
                 raise RefusedError(504, "upstream_timeout", message) from None
             message = "The upstream could not be reached, or its answer could not be read."
             raise RefusedError(502, "upstream_failed", message) from None
+
+    async def ask(self, path: str, headers: dict[str, str], body: Body | None) -> tuple[int, bytes]:
+        """For the gateway's own requests. A fault on the way comes as a 502."""
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                URL(self._root + path, encoded=True),
+                data=None if body is None else encode_body(body),
+                headers=headers | {"content-type": "application/json"},
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=_OWN_REQUEST_SECONDS),
+            ) as reply:
+                return reply.status, await _read(reply)
+        except _FAULTS:
+            return 502, b""
 
 
 async def _pass_on(reply: aiohttp.ClientResponse, filter_: ReplyFilter, send: Send) -> None:

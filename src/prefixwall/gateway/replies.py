@@ -5,12 +5,13 @@ import json
 import re
 from collections.abc import Iterable
 
-from prefixwall.gateway import transfer_traces
 from prefixwall.gateway.calls import Outgoing
 from prefixwall.gateway.events import rewrite_events
 from prefixwall.gateway.hosted.usage import may_reveal_cache_use
 from prefixwall.http.bodies import Body, encode_body
+from prefixwall.http.json_walk import fields, walk
 from prefixwall.http.passes import ACCEPTED_HEADER
+from prefixwall.http.steering import TRANSFER_FIELDS
 
 Header = tuple[bytes, bytes]
 
@@ -36,12 +37,32 @@ _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 # Anthropic's SDKs follow this link with the tenant's key. With its host removed, the link leads
 # back to the gateway, so that key never goes upstream.
 _BATCH_RESULTS_HOST = re.compile(rb'("results_url": ?")https?://[^"]*?(?=/v1/messages/batches/)')
+# SGLang's error for an unknown adapter names all the others, and one for a failed load its path.
+_ABOUT_ADAPTERS = re.compile(rb'(oaded adapters: o?dict_keys|implicitly load LoRA)(?:[^"\\]|\\.)*')
+# Inside a JSON string the quotes would be escaped, so this never matches a model's answer.
+_ERROR = re.compile(rb'"error": ?[{"]')
 _REDACTED = b"[redacted]"
 # Shorter secrets are redacted only from errors: a placeholder key such as "EMPTY" may well be part
 # of a model's answer.
 _SHORTEST_REAL_SECRET = 16
-_KEY_REFUSED = "The upstream refused the gateway's own key. Tell the operator."
 _SHARED_LIMIT = "The upstream account has reached a rate limit or quota."
+
+# What two servers tell each other about a KV transfer is kept from tenants. Every reply has the
+# transfer fields, and nearly always with null, which needs no parsing.
+_TRANSFER = re.compile(rb'_transfer_params(?!"\s*:\s*null)')
+# vllm-router's request ids, which become the ids of replies: two addresses, then a UUID.
+_ADDRESSES = rb'___prefill_addr_[^"]{1,256}?___decode_addr_[^"]{1,256}?_(?=[0-9a-f]{32})'
+# Inside a JSON string the quotes would be escaped, so this never changes a model's answer.
+_ADDRESSES_IN_JSON = re.compile(rb'(id"\s*:\s*"[\w-]{0,32}?)' + _ADDRESSES)
+_TRANSFER_WITHHELD = {
+    "error": {
+        "message": "The decode server failed or refused the request. Its message is withheld, "
+        "since it quotes the KV transfer. Check max_tokens and the stream options.",
+        "type": "upstream_error",
+        "param": None,
+        "code": "transfer_withheld",
+    }
+}
 
 
 class UnusableReplyError(ValueError):
@@ -73,8 +94,7 @@ class ReplyFilter:
         if self._needs_acceptance and self._status < 300 and not is_accepted:
             raise UnusableReplyError("a replica that is not `prefixwall serve` has answered")
         if self._hides_transfers:
-            hide = transfer_traces.header_without_addresses
-            lowered = [(name, hide(value)) for name, value in lowered]
+            lowered = [(name, re.sub(_ADDRESSES, b"", value)) for name, value in lowered]
         passed = [
             (name, self._redact(value.strip(b" \t")))
             for name, value in lowered
@@ -100,17 +120,14 @@ class ReplyFilter:
         return self._redact(raw)
 
     def _may_reveal(self, raw: bytes) -> bool:
-        if self._hides_transfers and transfer_traces.may_show_transfer(raw):
+        if self._hides_transfers and _TRANSFER.search(raw):
             return True
         return self.hides_cache_use and may_reveal_cache_use(raw)
 
     def _filter_json(self, raw: bytes) -> bytes:
         try:
-            if self._hides_transfers:
-                raw = transfer_traces.without_transfer(raw, self._status >= 300)
-            if self._status == 401:
-                # A provider's own message quotes the first and last characters of the key.
-                return _with_message(raw, _KEY_REFUSED)
+            if self._hides_transfers and _TRANSFER.search(raw):
+                raw = _without_transfer(raw, self._status >= 300)
             if self._status == 429 and self.hides_cache_use:
                 # The message gives the tokens that all tenants have used.
                 return _with_message(raw, _SHARED_LIMIT)
@@ -130,7 +147,11 @@ class ReplyFilter:
     def _redact(self, raw: bytes) -> bytes:
         for secret in self._secrets:
             raw = raw.replace(secret, _REDACTED)
-        return transfer_traces.json_without_addresses(raw) if self._hides_transfers else raw
+        if self._status >= 400 or _ERROR.search(raw):
+            raw = _ABOUT_ADAPTERS.sub(rb"\1 " + _REDACTED, raw)
+        if self._hides_transfers and b"___prefill_addr_" in raw:
+            return _ADDRESSES_IN_JSON.sub(rb"\1", raw)
+        return raw
 
 
 def _with_message(raw: bytes, message: str) -> bytes:
@@ -139,3 +160,13 @@ def _with_message(raw: bytes, message: str) -> bytes:
         reply["error"]["message"] = message
         return encode_body(reply)
     return raw
+
+
+def _without_transfer(raw: bytes, is_error: bool) -> bytes:
+    """`raw` is a whole reply, or the data of one event."""
+    # vLLM's validation errors quote the body that it was sent, as text.
+    if is_error or (reply := json.loads(raw)).get("error"):
+        return encode_body(_TRANSFER_WITHHELD)
+    for node in walk([reply], fields("response", "message")):
+        node.update(dict.fromkeys(TRANSFER_FIELDS.intersection(node)))
+    return encode_body(reply)

@@ -3,7 +3,7 @@
 import base64
 
 from prefixwall.config.secret import Secret
-from prefixwall.policy.model import Requester
+from prefixwall.core.rule import Requester
 
 
 def salt_for(secret: Secret, requester: Requester) -> str:

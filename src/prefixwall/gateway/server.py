@@ -15,8 +15,8 @@ from prefixwall.gateway.address import Address
 from prefixwall.gateway.app import Gateway
 from prefixwall.gateway.kinds import UpstreamKind
 from prefixwall.gateway.upstreams.choice import IsolationChooser
-from prefixwall.identity.deployment import LiveDeployment
 from prefixwall.logs import show_logs
+from prefixwall.tenants.deployment import LiveDeployment
 
 # Over the 60 s of common load balancers, so that they close idle connections first.
 _KEEP_ALIVE_SECONDS = 75
@@ -31,9 +31,10 @@ def prepare(upstream: str, kind: UpstreamKind, config: Path) -> uvicorn.Server:
     chooser = IsolationChooser(kind, address)
     asyncio.run(chooser.start(live.current))
     live.follow_database(has_cache=False)
-    logger.info("Gateway to %s at %s: %s", kind, address.root, chooser.isolation.summary)
+    gateway = Gateway(live, chooser)
+    gateway.announce(f"Gateway to {kind} at {address.root}: ")
     settings = uvicorn.Config(
-        Gateway(live, chooser),
+        gateway,
         lifespan="on",
         ws="none",
         log_config=None,

@@ -18,13 +18,15 @@ from prefixwall.http.credentials import authenticate
 from prefixwall.http.fleet_routes import is_tenant_route, purge, tenant_routes
 from prefixwall.http.refusals import RefusedError
 from prefixwall.http.routes import METRICS, PURGE, STATUS, RouteKind, route_of
-from prefixwall.identity.directory import Directory
-from prefixwall.identity.stored.metrics import tenant_metrics
-from prefixwall.runtime.following import CONFIG_BROKEN_HELP, Follower
+from prefixwall.reporting.metrics import CONFIG_BROKEN_HELP
+from prefixwall.reporting.user_churn import ChurnWatch
+from prefixwall.tenants.directory import Directory
+from prefixwall.tenants.following import Follower
+from prefixwall.tenants.stored.copy import tenant_metrics
 
 
 class StaffRoutes:
-    def __init__(self, kind: UpstreamKind, follower: Follower) -> None:
+    def __init__(self, kind: UpstreamKind, follower: Follower, churn: ChurnWatch) -> None:
         self._kind, self._follower = kind, follower
         registry = self._registry = CollectorRegistry()
         broken = Gauge("prefixwall_config_broken", CONFIG_BROKEN_HELP, registry=registry)
@@ -36,6 +38,7 @@ class StaffRoutes:
             "prefixwall_gateway_open_requests", "Requests under way.", registry=registry
         )
         registry.register(self)
+        registry.register(churn)
 
     async def answer(self, directory: Directory, scope: Scope) -> ASGIApp | None:
         """None for a route that is not for staff, or for a key that may not use it.
@@ -62,7 +65,7 @@ class StaffRoutes:
                 if route == PURGE:
                     await (await purge(directory, staff.name))(scope, receive, send)
                 else:
-                    await tenant_routes(directory, staff.name)(scope, receive, send)
+                    await tenant_routes(directory, staff)(scope, receive, send)
             except RefusedError as refusal:
                 await refusal.send(scope, receive, send)
             except ClientDisconnect:

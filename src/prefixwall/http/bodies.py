@@ -5,6 +5,7 @@ import json
 import math
 from typing import Any
 
+from pydantic_core import PydanticSerializationError, to_json
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
@@ -52,14 +53,25 @@ def replay_body(raw: bytes, receive: Receive) -> Receive:
 
 
 def parse_body(headers: Headers, raw: bytes) -> Body:
+    return parse_text(checked_text(headers, raw))
+
+
+def checked_text(headers: Headers, raw: bytes) -> str:
     if headers.get("content-encoding", "identity").lower() != "identity":
         raise RefusedError(415, "compressed_body", "Send the body without Content-Encoding.")
     try:
         # Decoded as `json.loads` does it, so that the limits see the text that vLLM will.
         text = raw.decode(json.detect_encoding(raw), "surrogatepass")
-        check_shape(text)
+    except UnicodeError:
+        raise RefusedError(400, "invalid_json", "The body is not valid JSON.") from None
+    check_shape(text)
+    return text
+
+
+def parse_text(text: str) -> Body:
+    try:
         body = _DECODER.decode(text)
-    except (json.JSONDecodeError, UnicodeError, RecursionError):
+    except (json.JSONDecodeError, RecursionError):
         raise RefusedError(400, "invalid_json", "The body is not valid JSON.") from None
     except ValueError:
         message = "The body has a number that is too large."
@@ -81,9 +93,13 @@ _DECODER = json.JSONDecoder(parse_float=_finite_float)
 
 
 def encode_body(body: Body) -> bytes:
-    text = json.dumps(body, separators=(",", ":"), ensure_ascii=False)
-    # UTF-8 cannot hold a lone surrogate. Python's escape for one is also JSON's.
-    return text.encode(errors="backslashreplace")
+    try:
+        # Several times as fast as `json`, and other tenants wait while this runs.
+        return to_json(body)
+    except PydanticSerializationError:
+        # UTF-8 cannot hold a lone surrogate. Python's escape for one is also JSON's.
+        text = json.dumps(body, separators=(",", ":"), ensure_ascii=False)
+        return text.encode(errors="backslashreplace")
 
 
 def check_request_id_header(headers: Headers) -> None:
@@ -92,13 +108,14 @@ def check_request_id_header(headers: Headers) -> None:
 
 
 def end_user(body: Body) -> str | None:
-    metadata = body.get("metadata")
-    name = (
-        _short_text(body, "safety_identifier")
-        or _short_text(body, "user")
-        or (_short_text(metadata, "user_id") if isinstance(metadata, dict) else None)
-    )
-    return name and without_session(name)
+    """Every field counts, so a client cannot replace the name that its backend has set."""
+    metadata, names = body["metadata"] if isinstance(body.get("metadata"), dict) else {}, set()
+    for holder, field in ((body, "safety_identifier"), (body, "user"), (metadata, "user_id")):
+        # Many applications number their users.
+        name = str(value) if type(value := holder.get(field)) is int else _short_text(holder, field)
+        if name:
+            names.add(without_session(name))
+    return json.dumps(sorted(names)) if len(names) > 1 else next(iter(names), None)
 
 
 def client_salt(body: Body) -> str | None:

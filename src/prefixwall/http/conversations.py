@@ -5,18 +5,16 @@ The body has not been validated. A wrong guess at its shape costs hits, and neve
 
 import json
 
+from prefixwall.approvals.bodies import BILLING_BLOCK, CACHE_MARKERS, OPENING_ROLES
 from prefixwall.http.bodies import Body
 
-OPENING_ROLES = ("system", "developer")
-# Clients move these to the latest turn.
-CACHE_MARKERS = ("cache_control", "prompt_cache_breakpoint")
-# Claude Code's first system block. It varies, and vLLM keeps it out of the prompt.
-BILLING_BLOCK = "x-anthropic-billing-header"
 # Nothing marks the end of a raw prompt's first turn, so about one cache block names it. Were it
 # more, a prompt that began shorter would change its key as it grew, and lose its hits.
 _RAW_TOKENS, _RAW_CHARACTERS = 16, 64
 # `text` and `input_ids` are SGLang's.
 _RAW_FIELDS = ("prompt", "text", "input_ids")
+# A conversation's first answer comes well before this, and a body may have any number of turns.
+_SEARCHED_TURNS = 64
 
 
 def conversation_name(body: Body) -> list[str]:
@@ -32,6 +30,17 @@ def conversation_name(body: Body) -> list[str]:
         if (prompt := body.get(field)) and isinstance(prompt, str | list):
             return ["raw", _beginning(prompt)]
     return []
+
+
+def continues_conversation(body: Body) -> bool:
+    """Whether it follows an answer. A greeting is none, nor an answer that it asks to complete."""
+    has_question = False
+    for turn in _turns(body)[:_SEARCHED_TURNS][:-1]:
+        role = turn.get("role") or turn.get("type") if isinstance(turn, dict) else None
+        if has_question and role in ("assistant", "function_call"):
+            return True
+        has_question = has_question or role == "user"
+    return bool(body.get("previous_response_id"))
 
 
 def system_text(body: Body) -> str:

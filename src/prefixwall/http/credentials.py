@@ -1,34 +1,40 @@
 """From a request's headers to a principal."""
 
+import hmac
+import json
 import re
 from dataclasses import replace
 from urllib.parse import parse_qsl, urlencode
 
+import msgspec
 from starlette.datastructures import Headers
 
+from prefixwall.config.adapters import Grant, check_pattern
 from prefixwall.config.keys import Role
 from prefixwall.config.schema import NAME_PATTERN, NAME_RULE
+from prefixwall.config.secret import Secret
 from prefixwall.http import passes
 from prefixwall.http.refusals import RefusedError
-from prefixwall.identity.authenticators.base import CannotCheckError, CredentialError
-from prefixwall.identity.directory import Directory
-from prefixwall.identity.principals import Principal
+from prefixwall.tenants.authenticators.base import CannotCheckError, CredentialError
+from prefixwall.tenants.directory import Directory
+from prefixwall.tenants.principals import Principal
 
 KEY_HEADERS = frozenset({"authorization", "x-api-key"})
 # `prefixwall gateway` applies rules of its own, and sends the outcome: "SHARING OWNER SALT".
 SCOPE_HEADER = "x-prefixwall-scope"
-# With it come the tenant's marks there, so that an edit of its config gives no second vote here.
-MARKS_HEADER = "x-prefixwall-marks"
-# "preamble SHARING" if the tenant has `share = "preamble"` there. The scope then says "none", so a
-# server that does not know this header shares nothing. Neither can widen the server's own rules.
+# Present if the tenant has `share = "preamble"` there. Neither can widen the server's own rules.
 SHARE_HEADER = "x-prefixwall-share"
-# A label for the end user that a token names. With `scope = "user"`, it stands for the body's.
+# "SCOPE SALT": the tenant's `scope` there, and a salt for what its users have in common.
+COMMON_HEADER = "x-prefixwall-common"
+# A label for the end user, from any gateway. It stands for the body's field, which a proxy or a
+# router may drop.
 USER_HEADER = "x-prefixwall-user"
-SCOPE_HEADERS = (SCOPE_HEADER, MARKS_HEADER, SHARE_HEADER, USER_HEADER)
+# The tenant's adapters there: a MAC, a space and a `Grant` in JSON.
+GRANT_HEADER = "x-prefixwall-adapters"
+SCOPE_HEADERS = (SCOPE_HEADER, SHARE_HEADER, COMMON_HEADER, USER_HEADER, GRANT_HEADER)
 
-_MAX_MARKS = 4
 _SCOPE = re.compile(r"(full|read|none) ([\w-]{43}) ([\w-]{43})")
-_PREAMBLE_SHARING = {"preamble full": "full", "preamble read": "read"}
+_COMMON = re.compile(r"(user|tenant|pooled) ([\w-]{43})")
 
 
 async def authenticate(directory: Directory, headers: Headers) -> Principal:
@@ -55,7 +61,7 @@ async def authenticate(directory: Directory, headers: Headers) -> Principal:
         raise RefusedError(
             401, "invalid_api_key", f"{problem} Send one as `Authorization: Bearer` or `x-api-key`."
         )
-    if any(holder != known[0] for holder in known):
+    if any(holder != known[0] for holder in known[1:]):
         raise RefusedError(401, "invalid_api_key", "The request has keys of two different holders.")
     return known[0]
 
@@ -82,6 +88,11 @@ async def open_pass(
     return pass_, gateway, Headers(raw=kept + Headers(sealed).raw)
 
 
+def names_a_tenant(directory: Directory, principal: Principal, headers: Headers) -> bool:
+    gateway = directory.config.gateways.get(principal.name)
+    return gateway is not None and gateway.header in headers
+
+
 def acting_tenant(directory: Directory, principal: Principal, headers: Headers) -> Principal:
     """The tenant that a gateway names. Anyone else acts as itself, whatever its headers say."""
     if principal.role is not Role.GATEWAY:
@@ -93,6 +104,8 @@ def acting_tenant(directory: Directory, principal: Principal, headers: Headers) 
             400, "invalid_tenant", f"A gateway key needs one {header} header, of {NAME_RULE}."
         )
     tenant = directory.behind_gateway(principal, names[0])
+    if user := ",".join(headers.getlist(USER_HEADER)):
+        tenant = replace(tenant, user=user)
     if SCOPE_HEADER not in headers:
         return tenant
     if not (scope := _SCOPE.fullmatch(",".join(headers.getlist(SCOPE_HEADER)))):
@@ -100,8 +113,30 @@ def acting_tenant(directory: Directory, principal: Principal, headers: Headers) 
     sharing, owner, salt = scope.groups()
     if SHARE_HEADER in headers:
         tenant = directory.limited_to_preamble(tenant)
-        sharing = _PREAMBLE_SHARING.get(",".join(headers.getlist(SHARE_HEADER)), "none")
-    if user := headers.get(USER_HEADER):
-        tenant = replace(tenant, user=user)
-    marks = headers.get(MARKS_HEADER, "").split()[:_MAX_MARKS]
-    return directory.with_marks(directory.narrowed(tenant, sharing, owner, salt), marks)
+    if COMMON_HEADER in headers:
+        if not (common := _COMMON.fullmatch(",".join(headers.getlist(COMMON_HEADER)))):
+            raise RefusedError(400, "invalid_scope", f"The {COMMON_HEADER} header is not valid.")
+        tenant = directory.with_colleagues(tenant, *common.groups())
+    if relayed := headers.get(GRANT_HEADER):
+        tenant = _with_relayed_grant(directory.secret, tenant, relayed)
+    return directory.narrowed(tenant, sharing, owner, salt)
+
+
+def relay_grant(secret: Secret, grant: Grant) -> str:
+    text = json.dumps(grant)
+    return f"{secret.derive('relayed grant', text).hex()} {text}"
+
+
+def _with_relayed_grant(secret: Secret, tenant: Principal, relayed: str) -> Principal:
+    """A gateway with this server's secret has the last word. Any other can only narrow.
+
+    The server knows a group or a token's tenant only by an alias, which owns no adapter.
+    """
+    try:
+        grant = msgspec.json.decode(relayed.partition(" ")[2], type=Grant)
+        for pattern in (*grant.patterns, *grant.taken):
+            check_pattern(pattern)
+    except (ValueError, msgspec.DecodeError):
+        raise RefusedError(400, "invalid_scope", f"{GRANT_HEADER} is not valid.") from None
+    is_ours = hmac.compare_digest(relayed.encode(), relay_grant(secret, grant).encode())
+    return replace(tenant, grants=(grant,) if is_ours else (*tenant.grants, grant))

@@ -8,14 +8,15 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from prefixwall.approvals.replica import Replica
 from prefixwall.errors import PrefixWallError
 from prefixwall.http.bodies import read_body, replay_body
 from prefixwall.http.refusals import RefusedError
-from prefixwall.http.routes import route_path
-from prefixwall.identity.directory import Directory
-from prefixwall.identity.stored.registry import TenantRegistry
-from prefixwall.store.database import DatabaseError
+from prefixwall.http.routes import FOR_TENANT, route_of, route_path
+from prefixwall.store.database import Database, DatabaseError
 from prefixwall.store.presence import purge_fleet
+from prefixwall.tenants.directory import Directory
+from prefixwall.tenants.principals import Principal
 
 _PATHS = ("/prefixwall/tenants/", "/prefixwall/openapi.json/")
 _MAX_BODY_BYTES = 64 * 2**10
@@ -26,20 +27,26 @@ def is_tenant_route(route: str) -> bool:
     return f"{route.partition(' ')[2]}/".startswith(_PATHS) and not route.startswith("WEBSOCKET")
 
 
-def tenant_routes(directory: Directory, operator: str) -> ASGIApp:
-    """Call only for an operator's request."""
+def database_of(directory: Directory) -> Database:
     if directory.stored is None:
         raise RefusedError(501, "no_database", _NO_DATABASE)
-    registry = TenantRegistry(
-        directory.stored.database_for_routes, directory.config, f"operator {operator}"
-    )
+    return directory.stored.follower.database
+
+
+def tenant_routes(
+    directory: Directory, staff: Principal, replica: Replica | None = None
+) -> ASGIApp:
+    """Call only for staff that the route admits. A server gives its copy of the catalogue."""
+    state = {"directory": directory, "by": f"{staff.role} {staff.name}", "replica": replica}
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "DELETE" and (scope["path"].endswith("/") or scope["query_string"]):
             # Most likely a key's id that is empty or misplaced, and no wish to revoke them all.
-            message = "DELETE takes no final slash and no query. A key's id goes in the path."
+            message = "DELETE takes no final slash and no query. An id goes in the path."
             raise RefusedError(400, "invalid_request", message)
-        raw = await read_body(Headers(scope=scope), receive, _MAX_BODY_BYTES)
+        has_prompt = FOR_TENANT.fullmatch(route_of(scope).removesuffix("/"))
+        most = directory.config.max_body if has_prompt else _MAX_BODY_BYTES
+        raw = await read_body(Headers(scope=scope), receive, most)
         # FastAPI is slow to import, and most processes never get such a request.
         api = await asyncio.to_thread(importlib.import_module, "prefixwall.http.tenant_api")
         own_scope = {
@@ -49,7 +56,7 @@ def tenant_routes(directory: Directory, operator: str) -> ASGIApp:
             "query_string": scope["query_string"],
             # So that `curl -d` works without a header.
             "headers": [(b"content-type", b"application/json")],
-            "state": {"registry": registry},
+            "state": state,
         }
         await api.app(own_scope, replay_body(raw, receive), send)
 
@@ -65,12 +72,12 @@ async def purge(
         raise RefusedError(501, "no_database", _NO_DATABASE)
     done = ""
     # A server that is not following the database would not hear of its own purge.
-    if purge_here and (stored is None or stored.fault):
+    if purge_here and (stored is None or stored.follower.fault):
         await purge_here()
         done = "This server is purged."
     try:
         if stored:
-            await asyncio.to_thread(purge_fleet, stored.database_for_routes, f"operator {operator}")
+            await asyncio.to_thread(purge_fleet, stored.follower.database, f"operator {operator}")
     except DatabaseError as error:
         if purge_here and not done:
             await purge_here()

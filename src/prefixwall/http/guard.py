@@ -1,5 +1,9 @@
 """The door to an engine's application: who is asking, may they, and in which cache scope?"""
 
+import asyncio
+import functools
+import secrets
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,22 +12,26 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from prefixwall.approvals.bodies import read
 from prefixwall.config.keys import Role
-from prefixwall.http import bodies, passes, steering, wrong_urls
-from prefixwall.http.caller import Caller, current_caller, identify_caller
+from prefixwall.core.rule import Sharing
+from prefixwall.http import bodies, passes, wrong_urls
+from prefixwall.http.caller import Caller, current_caller, identify_caller, named_user
+from prefixwall.http.conversations import continues_conversation
 from prefixwall.http.credentials import (
     KEY_HEADERS,
     acting_tenant,
     authenticate,
+    names_a_tenant,
     open_pass,
     query_without_credentials,
 )
-from prefixwall.http.model_lookup import ModelLookup
-from prefixwall.http.prompt_digest import prompt_digest
+from prefixwall.http.model_list import ModelList
 from prefixwall.http.refusals import RefusedError
 from prefixwall.http.routes import (
     ANY_USER,
     MODEL_LIST,
+    READINESS,
     SHARING_RULES,
     RouteKind,
     RouteTable,
@@ -31,19 +39,16 @@ from prefixwall.http.routes import (
     route_path,
     with_route,
 )
-from prefixwall.http.spent_passes import SpentPasses
+from prefixwall.http.steering import STEERING_FIELDS, TRANSFER_FIELDS, Leg, drop_fields, leg_of
 from prefixwall.http.stored_responses import guard_stored_responses
-from prefixwall.http.transfers import TRANSFER_FIELDS, Leg, leg_of
-from prefixwall.http.workers import work_on_body
-from prefixwall.identity.directory import Directory
-from prefixwall.identity.principals import Principal
-
-# Writes the caller's stamp into a body. It runs in worker processes, so it must be picklable.
-StampBody = Callable[[bodies.Body, str], None]
+from prefixwall.reporting.user_churn import ChurnWatch
+from prefixwall.tenants.directory import Directory
+from prefixwall.tenants.principals import Principal
 
 # After these a router tries again, perhaps here.
 _RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
-_NO_TEXT = prompt_digest({})
+# Others notice if the event loop is held for longer.
+_LONG_STEP_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -55,8 +60,8 @@ class GuardRules:
     with_cors: Callable[[ASGIApp, Scope], ASGIApp]
     # Refuses what the role would be allowed, but this adapter cannot protect or do.
     check_supported: Callable[[Role, RouteKind], None] = lambda role, kind: None
-    # None if the adapter hands the stamp to the engine some other way.
-    stamp_body: StampBody | None = None
+    # Writes a salt into a body. None if the engine gets a stamp instead.
+    salt_body: Callable[[bodies.Body, str], None] | None = None
 
 
 class _Admitted(NamedTuple):
@@ -67,12 +72,29 @@ class _Admitted(NamedTuple):
     pass_: passes.Pass | None = None
 
 
+class _Dropped(NamedTuple):
+    """What never reaches the engine, under one value of `allow_fields`."""
+
+    fields: set[str]
+    # Those, and the fields that need a closer look.
+    suspect_fields: set[str]
+    headers: set[bytes]
+
+
 class Guard:
-    def __init__(self, app: ASGIApp, directory: Callable[[], Directory], rules: GuardRules) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        directory: Callable[[], Directory],
+        rules: GuardRules,
+        churn: ChurnWatch | None = None,
+    ) -> None:
         self._app = app
         self._directory = directory
         self._rules, self._routes = rules, rules.routes
-        self._spent = SpentPasses()
+        self._spent = passes.SpentPasses()
+        self._churn = churn or ChurnWatch()
+        self._dropped = functools.lru_cache(1)(self._find_dropped)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.serve_as(None, scope, receive, send)
@@ -92,12 +114,12 @@ class Guard:
             caller, receive, pass_ = await self._admit(directory, principal, served, receive)
             if caller and pass_:
                 send = self._accepting(pass_, caller, send)
-            if model is None:
-                await self._serve(caller, served, receive, send)
+            if route == MODEL_LIST and caller and caller.principal:
+                models = ModelList(directory, caller.principal, model)
+                await self._serve(caller, served, receive, models.keep)
+                await models.answer(Headers(scope=scope), send)
             else:
-                lookup = ModelLookup(model, Headers(scope=scope))
-                await self._serve(caller, served, receive, lookup.keep)
-                await lookup.answer(send)
+                await self._serve(caller, served, receive, send)
         except RefusedError as refusal:
             await self._rules.with_cors(refusal.send, scope)(scope, receive, send)
         except ClientDisconnect:
@@ -132,6 +154,8 @@ class Guard:
         if token := passes.carried_by(headers):
             # vLLM would copy `baggage` into its traces.
             _drop_headers(scope, {"baggage", *KEY_HEADERS})
+        if route in READINESS and directory.readiness_fault:
+            raise RefusedError(503, "not_ready", "This process is not ready. See its status route.")
         if kind is RouteKind.HARMLESS or self._is_cors_preflight(scope, headers):
             return _Admitted(None, receive)
         pass_ = None
@@ -144,39 +168,64 @@ class Guard:
         if kind.is_for_staff:
             _drop_headers(scope, set(KEY_HEADERS))
             return _Admitted(identify_caller(directory, principal, headers, {}), receive)
-        if route != MODEL_LIST:
+        # A proxy may list the models for itself. It then sees no tenant's adapters.
+        if route != MODEL_LIST or names_a_tenant(directory, principal, headers):
             principal = acting_tenant(directory, principal, headers)
 
         raw = b""
         if scope["type"] == "http":
             raw = await bodies.read_body(headers, receive, config.max_body)
-        if route not in self._routes.uploads and (raw or kind is RouteKind.SALTED_INFERENCE):
-            settings = directory, self._rules.stamp_body
-            forbidden = self._routes.forbidden_fields(config.allow_fields)
-            request = principal, route, headers, raw, pass_ is not None, forbidden
-            caller, rewritten, text_digest = await work_on_body(
-                raw, principal.name, _check_body, settings, *request
-            )
-            raw = rewritten or raw
-        else:
-            body = ANY_USER if route == SHARING_RULES else {}
-            caller = identify_caller(directory, principal, headers, body)
-            guard_stored_responses(principal, route, {})
-            text_digest = _NO_TEXT
+        body: bodies.Body = {}
+        started = time.monotonic()
+        has_json = route not in self._routes.uploads and (raw or kind is RouteKind.SALTED_INFERENCE)
+        if has_json:
+            text = bodies.checked_text(headers, raw)
+            started = await _give_way(started)
+            body = bodies.parse_text(text)
+            del text
+            started = await _give_way(started)
+        asking = ANY_USER if route == SHARING_RULES else body
+        if route in self._routes.uploads or scope["type"] == "websocket":
+            # Its body is not read, so it could be any user's.
+            asking = {"user": secrets.token_hex(16)}
+        caller = identify_caller(directory, principal, headers, asking)
         if pass_:
+            caller = replace(caller, leg=leg_of(body) if has_json else None)
             # Spent first, so that a stolen pass cannot be used to guess at its prompt.
             self._spent.spend(pass_, caller.leg is Leg.PREFILL)
-            if not pass_.is_for(route, text_digest):
+            if not pass_.is_for(route, passes.prompt_digest(body)):
                 message = "The route or the prompt has changed since it left the gateway."
                 raise RefusedError(400, "altered_request", message)
+        dropped = self._dropped(config.allow_fields)
+        checked = dict(body)
+        if not dropped.suspect_fields.isdisjoint(body):
+            checked = {name: value for name, value in body.items() if name not in dropped.fields}
+            drop_fields(checked, config.allow_fields, TRANSFER_FIELDS if pass_ else ())
+        guard_stored_responses(principal, route, checked)
+        if has_json and (user := named_user(principal, checked)):
+            self._churn.note(principal.name, user, continues_conversation(checked))
+        if has_json and self._rules.salt_body:
+            self._rules.salt_body(checked, caller.requester.salt)
+        elif has_json and (caller.requester.common or caller.requester.sharing is not Sharing.NONE):
+            caller.sent = read(route.partition(" ")[2], checked)
+        if has_json and (self._rules.salt_body or checked != body):
+            raw = bodies.encode_body(checked)
+        # Freeing a large body takes time too.
+        del body, asking, checked
+        await _give_way(started)
 
-        dropped = self._routes.forbidden_headers(config.allow_fields) | KEY_HEADERS
+        scope["headers"] = [each for each in scope["headers"] if each[0] not in dropped.headers]
         if scope["type"] == "websocket":
-            _drop_headers(scope, dropped)
             return _Admitted(caller, receive)
-        _drop_headers(scope, dropped | {"content-length", "transfer-encoding"})
         scope["headers"].append((b"content-length", b"%d" % len(raw)))
         return _Admitted(caller, bodies.replay_body(raw, receive), pass_)
+
+    def _find_dropped(self, allowed: frozenset[str]) -> _Dropped:
+        fields = {"cache_salt", *self._routes.forbidden_fields(allowed)}
+        headers = {*self._routes.forbidden_headers(allowed), *KEY_HEADERS}
+        # The body is handed on in one piece, perhaps with another length.
+        headers |= {"content-length", "transfer-encoding"}
+        return _Dropped(fields, fields | STEERING_FIELDS, {name.encode() for name in headers})
 
     def _check_access(
         self, directory: Directory, role: Role, kind: RouteKind, scope: Scope
@@ -201,33 +250,16 @@ class Guard:
         return not self._routes.kind_of(asked).is_for_staff
 
 
-def _check_body(
-    directory: Directory,
-    stamp_body: StampBody | None,
-    principal: Principal,
-    route: str,
-    headers: Headers,
-    raw: bytes,
-    has_pass: bool,
-    forbidden_fields: set[str],
-) -> tuple[Caller, bytes | None, str]:
-    """The caller, the body if it had to change, and for a pass the digest of the body's text.
+async def _give_way(started: float) -> float:
+    """After a long step of work on a body, pauses for half as long. Returns when the next starts.
 
-    For a large body this runs in a worker.
+    So others wait for one step at most, and each takes about as long as the engine's own parse.
     """
-    sent = bodies.parse_body(headers, raw)
-    body = dict(sent)
-    caller = identify_caller(directory, principal, headers, body)
-    text_digest = ""
-    if has_pass:
-        caller, text_digest = replace(caller, leg=leg_of(body)), prompt_digest(body)
-    for name in ("cache_salt", *forbidden_fields.intersection(body)):
-        body.pop(name, None)
-    steering.drop_fields(body, directory.config.allow_fields, TRANSFER_FIELDS if has_pass else ())
-    guard_stored_responses(principal, route, body)
-    if stamp_body:
-        stamp_body(body, caller.stamp)
-    return caller, bodies.encode_body(body) if stamp_body or body != sent else None, text_digest
+    if (elapsed := time.monotonic() - started) > _LONG_STEP_SECONDS:
+        # uvloop counts a delay from the start of its round, so that round has to end first.
+        await asyncio.sleep(0)
+        await asyncio.sleep(elapsed / 2)
+    return time.monotonic()
 
 
 def _drop_headers(scope: Scope, dropped: set[str]) -> None:

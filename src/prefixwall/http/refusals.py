@@ -28,10 +28,6 @@ class RefusedError(Exception):
         self.status, self.code, self.message, self.param = status, code, message, param
         self.headers = headers or _HEADERS.get(status)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """Lets a worker process hand a refusal back."""
-        return RefusedError, (self.status, self.code, self.message, self.param, self.headers)
-
     async def send(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The server's access log reads this, and a refused client may have put its key there.
         scope["query_string"] = b""

@@ -22,6 +22,9 @@ STORED_RESPONSE = re.compile(r"GET /v1/responses/([\w-]+)|POST /v1/responses/([\
 OWN_PATHS = "/prefixwall/"
 STATUS, PURGE = "GET /prefixwall/status", "POST /prefixwall/purge"
 SHARING_RULES = "GET /prefixwall/sharing"
+# A publisher may add and withdraw a tenant's own entries, by their text.
+FOR_TENANT = re.compile(r"POST /prefixwall/tenants/([!-~]+)(/entries(?:/withdraw)?)")
+READINESS = frozenset({"GET /health", "HEAD /health", "GET /health_generate", "GET /ready"})
 METRICS = frozenset({"GET /metrics", "GET /metrics/"})
 # The sharing route has no body. It answers as for a request that names its end user.
 ANY_USER = {"user": "any"}
@@ -31,19 +34,22 @@ class RouteKind(Enum):
     HARMLESS = auto()
     METRICS = auto()
     ADMINISTRATION = auto()
+    TENANT_ENTRIES = auto()
     NO_INFERENCE = auto()
     SALTED_INFERENCE = auto()
     OTHER_INFERENCE = auto()
 
     @property
     def is_for_staff(self) -> bool:
-        return self in (RouteKind.METRICS, RouteKind.ADMINISTRATION)
+        return self in (RouteKind.METRICS, RouteKind.ADMINISTRATION, RouteKind.TENANT_ENTRIES)
 
     def admits(self, role: Role) -> bool:
         if self is RouteKind.METRICS:
             return role in (Role.OPERATOR, Role.SCRAPER)
         if self is RouteKind.ADMINISTRATION:
             return role is Role.OPERATOR
+        if self is RouteKind.TENANT_ENTRIES:
+            return role in (Role.OPERATOR, Role.PUBLISHER)
         return role is not Role.SCRAPER
 
 
@@ -77,11 +83,11 @@ class RouteTable:
             return RouteKind.NO_INFERENCE
         if route in self.other_inference or route in tenant_routes:
             return RouteKind.OTHER_INFERENCE
-        return RouteKind.ADMINISTRATION
+        return RouteKind.TENANT_ENTRIES if FOR_TENANT.fullmatch(route) else RouteKind.ADMINISTRATION
 
     def resolve(self, route: str, tenant_routes: Collection[str] = ()) -> tuple[str, str | None]:
         """The route that serves a request, and the model if it asks for one from the model list."""
-        if route in tenant_routes or ".." in route.split("/"):
+        if route in self.salted_inference or route in tenant_routes or ".." in route.split("/"):
             return route, None
         # All that follows is the model's id, which may hold slashes anywhere.
         if route.startswith(f"{MODEL_LIST}/"):
@@ -100,6 +106,10 @@ class RouteTable:
 
 def _not_allowed(steering: Mapping[str, str | None], allowed_fields: Collection[str]) -> set[str]:
     return {name for name, permit in steering.items() if permit not in allowed_fields}
+
+
+def for_tenant_path(name: str, ending: str) -> str:
+    return f"/prefixwall/tenants/{quote(name, safe='')}{ending}"
 
 
 def route_path(scope: Scope) -> str:

@@ -14,7 +14,7 @@ import secrets
 from prefixwall.http.bodies import Body
 from prefixwall.http.refusals import RefusedError
 from prefixwall.http.routes import STORED_RESPONSE
-from prefixwall.identity.principals import Principal
+from prefixwall.tenants.principals import Principal
 
 CREATE_RESPONSE = "POST /v1/responses"
 ROUTE_TAG_BYTES = 4
@@ -31,7 +31,7 @@ _TAG_REQUEST = re.compile(_TAG_REQUEST_PREFIX + _TAG)
 
 def guard_stored_responses(principal: Principal, route: str, body: Body) -> None:
     """Refuses ids of other creators, and names the response that this request will create."""
-    if match := STORED_RESPONSE.fullmatch(route):
+    if "/responses/" in route and (match := STORED_RESPONSE.fullmatch(route)):
         _require_creator(principal, match[1] or match[2], "response_id")
     if (previous := body.get("previous_response_id")) is not None:
         _require_creator(principal, previous, "previous_response_id")

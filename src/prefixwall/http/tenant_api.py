@@ -1,26 +1,45 @@
-"""The routes by which a sign-up service manages tenants. FastAPI describes them in OpenAPI."""
+"""The routes by which a service manages tenants and their own entries, described in OpenAPI."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
+from sqlalchemy import ColumnElement, Row
 from starlette.exceptions import HTTPException
 
-from prefixwall.config.editing import require_gateways
-from prefixwall.config.keys import digest, key_id
-from prefixwall.config.schema import AnyCase, ClientSalt, ConfigTable, Name, Share
+from prefixwall.approvals.bodies import texts_of
+from prefixwall.approvals.catalogue import Catalogue
+from prefixwall.approvals.decisions import MAX_TENANT_ENTRIES, CatalogueFullError
+from prefixwall.approvals.text import Text
+from prefixwall.config.editing import require_fit
+from prefixwall.config.keys import Role, digest, key_id
+from prefixwall.config.publications import Publication
+from prefixwall.config.schema import (
+    AdapterPatterns,
+    AnyCase,
+    CacheScope,
+    ClientSalt,
+    ConfigTable,
+    Name,
+    Share,
+)
 from prefixwall.errors import PrefixWallError
+from prefixwall.http.fleet_routes import database_of
 from prefixwall.http.refusals import RefusedError
-from prefixwall.identity.stored.registry import ConflictError, NotFoundError, TenantRegistry
-from prefixwall.identity.stored.rows import StoredTenant
+from prefixwall.http.tenant_entries import TenantEntries, unmeasured
+from prefixwall.store.changes import storable
 from prefixwall.store.database import DatabaseError
+from prefixwall.store.presence import Confirmations, confirm_latest, running_replicas
+from prefixwall.store.tables import entries
+from prefixwall.tenants.stored.registry import ConflictError, NotFoundError, TenantRegistry
+from prefixwall.tenants.stored.rows import StoredTenant
 
-Scope = Annotated[Literal["tenant", "user", "request"], AnyCase]
 Sharing = Annotated[Literal["full", "read", "none"], AnyCase]
 # The default of a field that may be left out, but may not be null.
 _LEFT_OUT: Any = None
@@ -29,10 +48,13 @@ _LEFT_OUT: Any = None
 class Rules(ConfigTable):
     """As in a tenant's table in the config. What is left out stays as it is."""
 
-    scope: Scope = _LEFT_OUT
+    scope: CacheScope = _LEFT_OUT
     sharing: Sharing = _LEFT_OUT
     share: Share | None = None
     client_salt: ClientSalt | None = None
+    adapters: AdapterPatterns | None = Field(
+        None, description="Patterns for the adapters that it may use. null means `[defaults]`."
+    )
     group: Name | None = None
     gateways: tuple[Name, ...] | None = Field(
         None, description="The gateways that may act as this tenant. null means all of them."
@@ -40,8 +62,8 @@ class Rules(ConfigTable):
 
 
 class NewTenant(Rules):
-    """What is left out comes from `[defaults]`. Unless told to, it neither votes nor can be named
-    by a gateway."""
+    """What is left out comes from `[defaults]`. Unless told otherwise, it is not trusted, and
+    cannot be named by a gateway."""
 
     name: Name
 
@@ -84,6 +106,38 @@ class RevokeOutcome(Outcome):
     revoked: int
 
 
+class Prompt(ConfigTable):
+    request: dict[str, Any] = Field(description="A request body, as for `prefixwall publish`.")
+
+
+class NewEntry(Prompt):
+    name: str | None = Field(None, max_length=128, description="null leaves it as it is.")
+
+
+class Entry(BaseModel):
+    id: str
+    name: str | None
+    tokens: int | None = Field(description="In whole blocks. null until a server has counted them.")
+    stopped: str | None = Field(description="Why it has stopped matching.")
+    last_matched: datetime | None
+
+
+class Entries(BaseModel):
+    tenant: str
+    listed: bool = Field(description="If not, only a gateway or a token can give that name.")
+    entries: list[Entry]
+
+
+class AddOutcome(Entries, Outcome):
+    pass
+
+
+class RemoveOutcome(Outcome):
+    tenant: str
+    removed: list[str]
+    kept_tokens: int = Field(description="Its other entries may keep this many of them shared.")
+
+
 class Problem(BaseModel):
     message: str
     code: str
@@ -94,8 +148,21 @@ class Refusal(BaseModel):
 
 
 def _registry(request: Request) -> Iterator[TenantRegistry]:
+    directory = request.state.directory
     with _refusing():
-        yield request.state.registry
+        yield TenantRegistry(database_of(directory), directory.config, request.state.by)
+
+
+def _own_entries(name: str, request: Request) -> Iterator[TenantEntries]:
+    state = request.state
+    with _refusing():
+        if state.replica is None:
+            catalogue = Catalogue.open_in(database_of(state.directory), state.directory.secret)
+        elif view := state.replica.view:
+            catalogue = view.catalogue
+        else:
+            raise RefusedError(503, "database_failed", "The catalogue cannot be read. See the log.")
+        yield TenantEntries(catalogue, name, state.by)
 
 
 @contextlib.contextmanager
@@ -106,6 +173,8 @@ def _refusing() -> Iterator[None]:
         raise RefusedError(404, "not_found", str(error)) from None
     except ConflictError as error:
         raise RefusedError(409, "conflict", str(error)) from None
+    except CatalogueFullError as error:
+        raise RefusedError(409, "over_limit", str(error)) from None
     except DatabaseError as error:
         raise RefusedError(503, "database_failed", str(error)) from None
     except PrefixWallError as error:
@@ -113,6 +182,7 @@ def _refusing() -> Iterator[None]:
 
 
 Registry = Annotated[TenantRegistry, Depends(_registry)]
+Own = Annotated[TenantEntries, Depends(_own_entries)]
 _UNCONFIRMED = "The change is stored, but some replicas have not confirmed it."
 routes = APIRouter(
     prefix="/prefixwall/tenants",
@@ -129,8 +199,8 @@ def _or_unconfirmed(model: type[Outcome]) -> dict[int | str, dict[str, Any]]:
 @routes.post("", status_code=201, responses=_or_unconfirmed(KeyOutcome))
 def create_tenant(new: NewTenant, registry: Registry, response: Response) -> KeyOutcome:
     """Creates a tenant with one key. A name that is taken gets 409."""
-    # Accounts that anyone can make must not vote, or take over the name of a gateway's tenant.
-    rules = registry.config.defaults.model_dump() | {"gateways": ()}
+    # An account that anyone can make must not be trusted, or take a gateway's tenant's name.
+    rules = registry.config.defaults.model_dump() | {"gateways": (), "adapters": None}
     if rules["sharing"] == "full":
         rules["sharing"] = "read"
     row, key = registry.create(new.name, rules | _given(new, registry))
@@ -168,7 +238,7 @@ def change_tenant(name: str, rules: Rules, registry: Registry, response: Respons
 
 @routes.delete("/{name}", responses=_or_unconfirmed(Outcome))
 def remove_tenant(name: str, registry: Registry, response: Response) -> Outcome:
-    """Revokes its keys and frees its name. A later tenant of that name inherits no cache."""
+    """Revokes its keys and frees its name. A later tenant of that name inherits nothing."""
     registry.remove(name)
     return Outcome(**_outcome(registry, response))
 
@@ -198,8 +268,78 @@ def revoke_key(name: str, key_id: str, registry: Registry, response: Response) -
     return RevokeOutcome(revoked=registry.revoke(name, key_id), **_outcome(registry, response))
 
 
+@routes.get("/{name:path}/entries")
+def list_entries(own: Own, request: Request) -> Entries:
+    """The texts that only this tenant's users share. The texts themselves are not returned.
+
+    The name may also be NAME~GATEWAY or ISSUER#CLAIM, percent-encoded.
+    """
+    return Entries(**_entries(own, own.rows(), request))
+
+
+@routes.post("/{name:path}/entries", status_code=201, responses=_or_unconfirmed(AddOutcome))
+def add_entry(new: NewEntry, own: Own, request: Request, response: Response) -> AddOutcome:
+    """Answered once a server has rendered it. A publisher's key will do too."""
+    texts, database = _texts(new), own.catalogue.database
+    if not (request.state.replica or any(each.has_cache for each in running_replicas(database))):
+        raise unmeasured()
+    added = _entries(own, own.add(texts, new.name), request)
+    return AddOutcome(**added, **_confirmed(confirm_latest(database), response))
+
+
+@routes.delete("/{name:path}/entries/{id}", responses=_or_unconfirmed(RemoveOutcome))
+def remove_entry(id: str, own: Own, request: Request, response: Response) -> RemoveOutcome:
+    """Withdraws it, and deletes its text."""
+    return _removed(own, entries.c.id == storable(id), request, response)
+
+
+@routes.post("/{name:path}/entries/withdraw", responses=_or_unconfirmed(RemoveOutcome))
+def remove_entry_by_text(
+    prompt: Prompt, own: Own, request: Request, response: Response
+) -> RemoveOutcome:
+    """A publisher's key will do too."""
+    return _removed(own, own.having(_texts(prompt)), request, response)
+
+
+def _texts(prompt: Prompt) -> list[Text]:
+    if not (texts := texts_of(Publication(Path(), prompt.request).route, prompt.request)):
+        raise PrefixWallError("body.request: it does not begin with text.")
+    if len(texts) > MAX_TENANT_ENTRIES:
+        raise PrefixWallError(f"body.request: it has more than {MAX_TENANT_ENTRIES} prompts.")
+    return texts
+
+
+def _entries(own: TenantEntries, rows: Sequence[Row[Any]], request: Request) -> dict[str, Any]:
+    stopped = own.stopped()
+    return {
+        "tenant": own.tenant,
+        "listed": request.state.directory.listed(own.tenant) is not None,
+        "entries": [Entry(**row._asdict(), stopped=stopped.get(row.id)) for row in rows],
+    }
+
+
+def _removed(
+    own: TenantEntries, which: ColumnElement[bool], request: Request, response: Response
+) -> RemoveOutcome:
+    changes = own.remove(which)
+    if replica := request.state.replica:
+        # A temporary database lists no replicas to wait for.
+        replica.follower.refresh()
+    # Also if nothing has changed, since this may be the retry of an unconfirmed one.
+    outcome = _confirmed(confirm_latest(own.catalogue.database), response)
+    if not (changes or outcome["unconfirmed"]):
+        raise NotFoundError("This tenant has no such entry.")
+    ids = [each.id for each in changes]
+    kept = (
+        each.tokens if set(each.overlaps) - set(ids) else each.public_tokens for each in changes
+    )
+    return RemoveOutcome(
+        tenant=own.tenant, removed=ids, kept_tokens=max(kept, default=0), **outcome
+    )
+
+
 def _given(rules: Rules, registry: TenantRegistry) -> dict[str, Any]:
-    require_gateways(registry.config, rules.gateways or ())
+    require_fit(registry.config, Role.TENANT, rules.gateways or (), {})
     return rules.model_dump(exclude_unset=True, exclude={"name"})
 
 
@@ -209,7 +349,11 @@ def _fields(row: StoredTenant) -> dict[str, Any]:
 
 
 def _outcome(registry: TenantRegistry, response: Response) -> dict[str, Any]:
-    confirmed, missing = registry.confirm()
+    return _confirmed(registry.confirm(), response)
+
+
+def _confirmed(confirmations: Confirmations, response: Response) -> dict[str, Any]:
+    confirmed, missing, _ = confirmations
     if missing:
         response.status_code = 202
     return {"confirmed": confirmed, "unconfirmed": missing}

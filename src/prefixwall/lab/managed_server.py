@@ -7,25 +7,32 @@ from typing import Any
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from prefixwall.catalogue.catalogue import Catalogue
-from prefixwall.config.database import database_url
+from prefixwall.config.database import DEFAULT_DATABASE, database_url
 from prefixwall.config.editing import add_key, add_keys, edit, set_keys
+from prefixwall.config.initial import initial_config
 from prefixwall.config.keys import Role
 from prefixwall.config.reading import load_config
+from prefixwall.config.reloading import text_sha256
 from prefixwall.config.secret import load_secret
-from prefixwall.config.version import text_sha256
 from prefixwall.errors import PrefixWallError
+from prefixwall.suggestions.review import Review
 
 CONFIG_NAME = "prefixwall.toml"
 _APPLY_SECONDS = 120
 
 
 class ManagedServer:
-    """Adds its keys to the config in `folder`, or to a new one. Set `url` once a server runs."""
+    """Adds its keys to the config in `folder`, or else to the one that `prefixwall init` writes.
+
+    Its tenants are listed in the file. Set `url` once a server runs.
+    """
 
     def __init__(self, folder: Path, tenants: int) -> None:
         self.url = ""
         self.config = folder / CONFIG_NAME
+        if not self.config.exists():
+            with initial_config(self.config, "isolate", DEFAULT_DATABASE):
+                pass
         self.operator_key = add_key(self.config, "operator", Role.OPERATOR)
         self.tenant_keys = add_keys(self.config, [*map(self.tenant_name, range(tenants))])
 
@@ -49,9 +56,10 @@ class ManagedServer:
     def start_afresh(self, **values: object) -> None:
         """Configures the server, with an empty cache and a new ledger."""
         # No config change empties the ledger, but the end of a window does. So set a very short
-        # window, and then restore it.
+        # window, and then restore it. `values` go with the short one, since an edit that tightens
+        # an owner's rules stops `selective` sharing for the rest of its window.
         window = load_config(self.config).window
-        self.configure(window=1e-6, theta=None)
+        self.configure(**{**values, "window": 1e-6, "theta": None})
         self.configure(**{"window": window, **values})
         self.purge()
 
@@ -63,12 +71,12 @@ class ManagedServer:
                 raise PrefixWallError("The server did not take up its new config.")
             time.sleep(0.1)
 
-    def catalogue(self) -> Catalogue:
+    def catalogue(self) -> Review:
         config = load_config(self.config)
         if (url := database_url(config.database, self.config)) is None:
             raise PrefixWallError(f"{self.config} names no database.")
         secret = load_secret(self.config, self.config.parent / config.secret_file)
-        return Catalogue.open(url, secret)
+        return Review.open(url, secret)
 
     def wait_for_catalogue(self) -> None:
         """Until the server has begun and ended a read of the database, so has every decision."""

@@ -13,14 +13,13 @@ from types import FrameType
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from prefixwall.config.database import DATABASE_VARIABLE, DEFAULT_DATABASE
+from prefixwall.config.database import DATABASE_VARIABLE
 from prefixwall.config.editing import set_keys
-from prefixwall.config.initial import initial_config
 from prefixwall.config.secret import SECRET_VARIABLE
 from prefixwall.engines.vllm.launch import has_vllm
 from prefixwall.errors import PrefixWallError
 from prefixwall.lab.local_server import local_server, serve_command
-from prefixwall.lab.managed_server import CONFIG_NAME, ManagedServer
+from prefixwall.lab.managed_server import ManagedServer
 
 # A phrase in the server's log and the stage that it marks, latest first.
 _STAGES = (
@@ -55,11 +54,10 @@ def start_server(
     flags: Sequence[str],
     settings: Mapping[str, object] | None,
     tenants: int,
-    recommended: bool = False,
 ) -> Iterator[ManagedServer]:
-    """With `settings` of None the server is stock vLLM, which ignores the API keys.
+    """`settings` change the config that `prefixwall init` writes.
 
-    With `recommended`, they change the config that `prefixwall init` writes.
+    With None the server is stock vLLM, which ignores the API keys.
     """
     require_engine()
     with contextlib.ExitStack() as stack:
@@ -69,9 +67,6 @@ def start_server(
         for name in os.environ.keys() & {SECRET_VARIABLE, DATABASE_VARIABLE}:
             stack.callback(os.environ.__setitem__, name, os.environ.pop(name))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="prefixwall-")))
-        if recommended:
-            with initial_config(folder / CONFIG_NAME, "isolate", DEFAULT_DATABASE):
-                pass
         server, log = ManagedServer(folder, tenants), folder / "server.log"
         set_keys(server.config, **(settings or {}))
         command = serve_command(model, flags, None if settings is None else server.config)

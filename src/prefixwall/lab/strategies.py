@@ -10,18 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from typing import Protocol
 
-from prefixwall.policy.cache_model import CacheModel
-from prefixwall.policy.model import (
-    Bounds,
-    Namespace,
-    PolicyName,
-    PolicySettings,
-    Requester,
-    Sharing,
-    Voter,
-)
-from prefixwall.policy.wall import Wall
-from prefixwall.replay.traces.model import name_to_id
+from prefixwall.core.rule import ID_BYTES, Namespace, PolicyName, Requester, Sharing
+from prefixwall.replay.wall import Wall
+from prefixwall.reporting.cache_model import CacheModel
 
 VICTIM, PROBER, ACCOMPLICE = "victim", "prober", "accomplice"
 # Accounts whose name starts with this have `sharing = "read"`.
@@ -29,6 +20,7 @@ READER = "reader"
 FLOODER = f"{READER}-flood"
 TEMPLATE = ("greeting", "template")
 FLOOD_PROMPT_BLOCKS = 16
+_PLANTERS = 3
 
 
 class Place(StrEnum):
@@ -81,23 +73,19 @@ class ModelTarget:
         self,
         policy: PolicyName,
         capacity: int,
-        settings: PolicySettings | None = None,
         preamble_only: bool = False,
         default_sharing: Sharing = Sharing.FULL,
     ) -> None:
         self.capacity = capacity
         self._preamble_only, self._default_sharing = preamble_only, default_sharing
-        self._wall = Wall(policy, settings or PolicySettings(), 0)
+        self._wall = Wall(policy)
         self._cache = CacheModel(capacity)
 
     def send(self, account: str, blocks: Sequence[str], place: Place = Place.RAW) -> int:
-        name, keys = name_to_id(account), chain(blocks)
+        name, keys = chain([account])[0][:ID_BYTES], chain(blocks)
         sharing = Sharing.READ if account.startswith(READER) else self._default_sharing
-        requester = Requester(
-            Namespace(name), Voter(name), sharing, preamble_only=self._preamble_only
-        )
-        bounds = Bounds(preamble=place.preamble_blocks(len(keys)))
-        placement = self._wall.place(requester, keys, 0, bounds=bounds)
+        requester = Requester(Namespace(name), name, sharing, preamble_only=self._preamble_only)
+        placement = self._wall.place(requester, keys, 0, place.preamble_blocks(len(keys)))
         return self._cache.serve(name, keys, placement).blocks
 
 
@@ -199,9 +187,9 @@ def plant_and_refill(target: Target, candidates: int, secret: int) -> list[int]:
 def plant_against_a_reader(target: Target, candidates: int, secret: int) -> list[int]:
     """Gets every guess shared and evicts them all, then looks for one that a reader brought back.
 
-    The victim casts no vote, so it takes a whole quorum of accounts.
+    The victim lends nothing, so several accomplices send each guess to make it common.
     """
-    for member in range(PolicySettings.quorum):
+    for member in range(_PLANTERS):
         _guess_all(target, candidates, f"{ACCOMPLICE}-{member}")
     _flood(target, target.capacity, "all")
     _victim(target, secret, f"{READER}-{VICTIM}")
@@ -209,7 +197,7 @@ def plant_against_a_reader(target: Target, candidates: int, secret: int) -> list
 
 
 def _accounts(name: Callable[[int, int], str]) -> "Strategy":
-    """One account votes for a guess, and a second sees whether its own vote shares it."""
+    """Two accounts send each guess, to break a policy that shares by counting senders."""
 
     def strategy(target: Target, candidates: int, secret: int) -> list[int]:
         _victim(target, secret)

@@ -1,12 +1,12 @@
-"""Which policy and routing key to run, and why."""
+"""Whether approving prefixes is worth it, which routing key to run, and why."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from prefixwall.policy.model import PolicyName
+from prefixwall.core.rule import PolicyName
 from prefixwall.replay.options import Routing
 
-# The share of a salt's prefill that sharing must save to be worth its reviews or its risk.
+# The share of a salt's prefill that sharing must save to be worth its reviews.
 WORTHWHILE = 0.05
 # Routing by tenant must win by this much hit rate, and load no replica beyond this.
 _ROUTING_MARGIN, _MOST_SKEW = 0.01, 1.5
@@ -34,43 +34,31 @@ class Advice:
 def advise(
     plan: float,
     unprotected: float,
-    quorum: float,
     trials: Sequence[RoutingResult],
     caveats: Sequence[str] = (),
+    has_users: bool = False,
 ) -> Advice:
-    """The first three are shares of a salt's prefill that would be saved."""
-    # An operator who would lose by approving need not approve.
-    policy, plan = PolicyName.ISOLATE, max(plan, 0)
-    risk = "two voting accounts can then confirm a prompt that they already hold"
+    """The first two are shares of a salt's prefill that would be saved."""
     if plan >= WORTHWHILE:
         reason = (
             "Run isolate, as `prefixwall init` sets it up, and approve or publish the public "
             "prefixes."
         )
-        if quorum - plan >= WORTHWHILE:
-            reason += f" quorum would save {quorum:.1%}, but {risk}."
-    elif quorum - plan >= WORTHWHILE:
-        policy = PolicyName.QUORUM
-        reason = (
-            f"Run quorum if you trust every tenant that votes: it saves {quorum:.1%}, but {risk}. "
-            "Otherwise run isolate, where approving prefixes gains little."
-        )
     else:
-        reason = (
-            "Sharing is not worth it on this traffic. Run isolate with nothing approved, which "
-            "caches as a salt does."
+        reason = "Sharing is not worth it on this traffic. Run isolate with nothing approved" + (
+            "." if has_users else ", which caches as a salt does."
         )
         if unprotected >= WORTHWHILE:
             reason += f" The {unprotected:.1%} that open saves comes with the leak."
     reason = " ".join((reason, *caveats))
     routing, routing_reason = _routing({each.routing: each for each in trials if not each.salted})
-    return Advice(max(plan, quorum - plan) >= WORTHWHILE, policy, routing, reason, routing_reason)
+    return Advice(plan >= WORTHWHILE, PolicyName.ISOLATE, routing, reason, routing_reason)
 
 
-def caveats(tenants: int, unshared: float, has_review: bool) -> list[str]:
+def caveats(is_one_sender: bool, unshared: float, has_review: bool) -> list[str]:
     """What holds the saving down, other than the prompts. `unshared` is a share of the requests."""
     found = []
-    if tenants == 1:
+    if is_one_sender:
         found.append(
             "The trace has only one tenant, so check the field that was taken for the tenant."
         )

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from prefixwall.config.reading import load_config
 from prefixwall.config.schema import Config, Tenant
 from prefixwall.config.secret import SECRET_BYTES, Secret
 from prefixwall.errors import PrefixWallError
-from prefixwall.identity.directory import Directory
-from prefixwall.replay.options import Share
+from prefixwall.replay.options import CacheScope, Share
 from prefixwall.replay.requests import Prompt, Sender
 from prefixwall.replay.scopes import Scope, default_scope
 from prefixwall.replay.segments import SegmentTree
 from prefixwall.replay.simulation import Conditions
 from prefixwall.replay.timeline import Timeline
 from prefixwall.replay.traces.model import RecordError
+from prefixwall.tenants.directory import Directory
 
 _PromptsOf = Callable[[dict[str, Any]], list[Prompt]]
 
@@ -47,7 +48,7 @@ class Configured:
         """Adds the published prompts to the timeline's tree."""
         self._match(timeline.tenants)
         return Conditions(
-            self.config.policy_settings(),
+            self.config.selective_settings(),
             suggest_after=self.config.suggest_after,
             scope_of=self._scope,
             published=self._publish(timeline.tree, prompts_of),
@@ -68,16 +69,18 @@ class Configured:
     def _listed_name(self, name: str) -> str:
         return name if name in self._listed else self._hook_names.get(name, name)
 
-    def _scope(self, sender: Sender) -> Scope:
+    def _scope(self, sender: Sender, scope: CacheScope | None) -> Scope:
         directory, name = self._directory, self._listed_name(sender.tenant or "")
         if sender.sharing is not None and not directory.listed(name):
-            # From shadow mode, which has applied the config already and hides names.
-            return default_scope(sender, directory.is_preamble_only(self.config.defaults))
+            # From a `shadow_trace`, whose server has applied the config and hidden the names.
+            return default_scope(sender, scope, directory.is_preamble_only(self.config.defaults))
         gateway = directory.staff(Role.GATEWAY, "replay")
         tenant = directory.listed(name) or directory.behind_gateway(gateway, name)
+        if scope:
+            tenant = replace(tenant, rules=tenant.rules.model_copy(update={"scope": scope.value}))
         requester = directory.requester(tenant, sender.user, sender.salt)
-        own = requester._replace(voter=tenant.voter, action=sender.action)
-        return Scope(own, is_one_off=requester.voter != tenant.voter)
+        own = requester._replace(sender=tenant.sender, action=sender.action)
+        return Scope(own, is_one_off=requester.sender != tenant.sender)
 
     def _publish(self, tree: SegmentTree, prompts_of: _PromptsOf) -> list[int]:
         models = [root.model for root in tree.roots if root.has_tokens]
@@ -129,15 +132,17 @@ def _stored_tenants(path: Path, url: str | None) -> dict[str, Tenant]:
 
 
 def _read_tenants(url: str) -> Iterator[tuple[str, Tenant]]:
-    from prefixwall.identity.stored.registry import TenantRegistry
+    from sqlalchemy import inspect
+
     from prefixwall.store.database import Database
+    from prefixwall.tenants.stored.registry import TenantRegistry
 
     with contextlib.closing(Database(url)) as database:
         if database.is_empty():
             raise PrefixWallError(f"{database.name} is missing or empty.")
         with database.reading() as connection:
-            if not database.is_current(connection):
-                # The older format has no tenants.
+            # Replay migrates nothing. Format 1 has no tenants, and later ones store them alike.
+            if not database.is_current(connection) and not inspect(connection).has_table("tenants"):
                 return
         for row in TenantRegistry(database, Config(), by=""):
             yield row.name, row.table

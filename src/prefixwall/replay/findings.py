@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from prefixwall.replay.advice import Advice, RoutingResult, advise, caveats
+from prefixwall.replay.options import CacheScope
 from prefixwall.replay.simulation import Outcome
 from prefixwall.replay.study import Study
 
@@ -38,6 +39,29 @@ class ListedPrefix:
     by_hand: bool
 
 
+@dataclass(frozen=True)
+class ListedSpoiler:
+    # The tokens before the difference, and those in common after it.
+    place: int
+    common_tokens: int
+    saved_tokens: int
+    variants: int
+    tenants: int
+    # Two requests that show the difference, counted from 1 in the trace's order.
+    requests: list[int]
+
+
+@dataclass(frozen=True)
+class Users:
+    count: int
+    # With every tenant under that scope, and nothing approved.
+    scopes: dict[CacheScope, Row]
+    # Of the default scope, in prefill tokens.
+    cost_against_pooled: int
+    saving_against_user: int
+    tenants_with_new_users: list[str]
+
+
 class Findings:
     def __init__(
         self,
@@ -54,6 +78,7 @@ class Findings:
         self.salt, self.plan, self.open = map(self._row, (study.salt, study.plan, study.open))
         self.baselines = {name: self._row(outcome) for name, (outcome, _) in baselines.items()}
         self.baseline_costs = {name: costs for name, (_, costs) in baselines.items()}
+        self.users = self._users() if study.scopes else None
         self.worth_approving = study.savings.worth_approving()
         self.prefixes = [
             ListedPrefix(
@@ -66,6 +91,17 @@ class Findings:
             )
             for number, prefix in enumerate(self.worth_approving, 1)
         ]
+        self.spoilers = [
+            ListedSpoiler(
+                each.place,
+                each.common_tokens,
+                each.saved_tokens,
+                each.variants,
+                len(each.senders),
+                sorted(map(study.openings.position, each.examples)),
+            )
+            for each in study.openings.spoilers(study.conditions.suggest_after)
+        ]
         self.routing = [
             RoutingResult(each.routing, each.is_salted, self._row(each.outcome).hit_rate, each.skew)
             for each in study.trials()
@@ -73,13 +109,13 @@ class Findings:
         self.advice: Advice = advise(
             self.plan.saved_share,
             self.open.saved_share,
-            self._row(study.quorum).saved_share,
             self.routing,
             caveats(
-                len(study.timeline.tenants),
+                len(study.timeline.tenants) == 1 and not self.users,
                 study.unshared_requests / len(study.timeline),
                 has_review=(study.question.approve_every or 0) <= study.timeline.duration,
             ),
+            has_users=bool(self.users),
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -88,6 +124,7 @@ class Findings:
         return {
             "requests": len(study.timeline),
             "tenants": len(study.timeline.tenants),
+            **({"users": asdict(self.users)} if self.users else {}),
             "blocks": study.timeline.blocks,
             "block_size": self.block_size,
             "prompt_tokens": self.prompt_tokens,
@@ -101,12 +138,20 @@ class Findings:
                 "routing_replicas": study.trial_replicas,
                 "routing": [asdict(result) for result in self.routing],
             },
+            "spoilers": [asdict(spoiler) for spoiler in self.spoilers],
             "policies": {policy: asdict(row) | skew for policy, row in self.policies.items()},
             "baselines": {
                 name: asdict(row) | skew | {"costs": self.baseline_costs[name]}
                 for name, row in self.baselines.items()
             },
         }
+
+    def _users(self) -> Users:
+        study = self.study
+        rows = {scope: self._row(outcome) for scope, outcome in study.scopes.items()}
+        pooled, default, user = (row.saved_tokens for row in rows.values())
+        new = study.new_users.tenants()
+        return Users(study.timeline.users, rows, pooled - default, default - user, new)
 
     def _row(self, outcome: Outcome) -> Row:
         study, hits = self.study, outcome.hit_blocks

@@ -15,6 +15,13 @@ class Share(StrEnum):
     PREAMBLE = "preamble"
 
 
+class CacheScope(StrEnum):
+    POOLED = "pooled"
+    TENANT = "tenant"
+    USER = "user"
+    REQUEST = "request"
+
+
 class Baseline(StrEnum):
     SAFEKV = "safekv"
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from prefixwall.catalogue.display.escaping import visible
+from prefixwall.core.rule import Requester
 from prefixwall.errors import PrefixWallError
-from prefixwall.policy.model import Requester, Voter
 from prefixwall.replay.segments import SegmentTree
 from prefixwall.replay.simulation import Outcome
 from prefixwall.replay.timeline import Step, segment_of
+from prefixwall.suggestions.display.escaping import visible
 
 # A prefix is worth a person's reading if it brings this much of the whole saving.
 _LEAST_SHARE = 0.001
@@ -27,7 +27,7 @@ class Prefix:
     by_hand: bool
     saved_blocks: int = 0
     requests: int = 0
-    tenants: set[Voter] = field(default_factory=set)
+    tenants: set[bytes] = field(default_factory=set)
 
 
 class Savings:
@@ -46,7 +46,7 @@ class Savings:
         prefix.by_hand &= step.preamble < approved
         prefix.saved_blocks += self._plan.last_hit - self._salt.last_hit
         prefix.requests += 1
-        prefix.tenants.add(requester.voter)
+        prefix.tenants.add(requester.sender)
 
     def worth_approving(self) -> list[Prefix]:
         saving = [prefix for prefix in self._prefixes.values() if prefix.saved_blocks > 0]

@@ -6,18 +6,17 @@ from importlib.resources import files
 import jinja2
 import numpy as np
 
-from prefixwall.catalogue.display.escaping import visible
+from prefixwall.config.promises import promise
 from prefixwall.figures import COLOURS, inline_svg, new_figure
-from prefixwall.policy.promise import promise
 from prefixwall.replay.findings import Findings
 from prefixwall.replay.size_curve import SIZES
-from prefixwall.replay.wording import PLAN, lead, named_rows, sections
+from prefixwall.replay.wording import PLAN, against, lead, named_rows, sections
+from prefixwall.suggestions.display.escaping import visible
 
 _PLAN_COLOUR, _OTHER_COLOUR = "#009E73", "#777777"
 
 
 def html_report(name: str, findings: Findings, reading_notes: Sequence[str]) -> str:
-    settings = findings.study.conditions.settings
     template = files(__package__).joinpath("report.html").read_text("utf-8")
     return (
         jinja2.Environment(autoescape=True)
@@ -27,11 +26,11 @@ def html_report(name: str, findings: Findings, reading_notes: Sequence[str]) -> 
             lead=lead(findings),
             sections=sections(findings, len(findings.prefixes)),
             reading_notes=map(visible, reading_notes),
-            promises=[promise(policy, settings) for policy in findings.policies],
+            promises=map(promise, findings.policies),
             charts={
-                "Prefill saved against a salt per tenant": _bars(
+                f"Prefill saved against {against(findings)}": _bars(
                     {name: 100 * row.saved_share for name, row in named_rows(findings).items()},
-                    "% of the tokens that a salt must compute",
+                    "% of the tokens that the first row must compute",
                 ),
                 "Hit rate against cache size": _curves(findings),
                 "KV memory held": _bars(
@@ -39,7 +38,7 @@ def html_report(name: str, findings: Findings, reading_notes: Sequence[str]) -> 
                     "blocks held at the end",
                 ),
             },
-            settings=settings,
+            window_hours=findings.study.conditions.settings.window_seconds / 3600,
         )
     )
 
@@ -60,7 +59,8 @@ def _curves(findings: Findings) -> str:
     study = findings.study
     figure, (axes,) = new_figure()
     outcomes = {PLAN: study.plan} | {str(name): each for name, each in study.policies.items()}
-    for (name, outcome), marker in zip(outcomes.items(), "vosD^", strict=False):
+    outcomes |= {f'scope = "{scope}"': each for scope, each in study.scopes.items()}
+    for (name, outcome), marker in zip(outcomes.items(), "vosD+x1", strict=False):
         hits = np.sum([curve.hits() for curve in outcome.curves], axis=0)
         needed = max(curve.distinct_blocks for curve in outcome.curves)
         shown = SIZES.searchsorted(needed) + 1

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from prefixwall.policy.model import Action, Sharing
+from prefixwall.core.rule import Action, Sharing
 
 # In `Prompt.content`, token ids are unsigned and have this many bytes, in the machine's order.
 TOKEN_BYTES = 4
@@ -14,10 +14,13 @@ class Sender(NamedTuple):
     # The end user, and the request's own `cache_salt`.
     user: str = ""
     salt: str = ""
-    # Only a trace from shadow mode has these. They say what the server's config had decided.
+    # Only a `shadow_trace` file has these. They say what the server's config had decided.
     namespace: str = ""
     sharing: Sharing | None = None
     action: Action = Action.SERVE
+    common: str = ""
+    # The leading blocks that were approved for this tenant alone.
+    tenant_blocks: int = 0
 
 
 class Prompt(NamedTuple):

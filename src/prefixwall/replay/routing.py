@@ -3,7 +3,7 @@
 import zlib
 from collections import deque
 
-from prefixwall.policy.model import Namespace
+from prefixwall.core.rule import Requester
 from prefixwall.replay.options import Routing
 from prefixwall.replay.segment_cache import SegmentCache
 from prefixwall.replay.timeline import Step
@@ -31,11 +31,11 @@ class Router:
     def overall_skew(self) -> float:
         return _skew(self._loads)
 
-    def route(self, step: Step, sizes: list[int], namespace: Namespace) -> int:
+    def route(self, step: Step, sizes: list[int], requester: Requester) -> int:
         if self._routing is Routing.CONVERSATION:
-            replica = zlib.crc32(namespace, step.conversation) % self._replicas
+            replica = zlib.crc32(requester.namespace, step.conversation) % self._replicas
         elif self._routing is Routing.TENANT:
-            replica = zlib.crc32(namespace) % self._replicas
+            replica = zlib.crc32(requester.preamble_owner) % self._replicas
         elif self._routing is Routing.ROUND_ROBIN:
             replica = step.number % self._replicas
         else:

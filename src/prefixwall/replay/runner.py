@@ -2,19 +2,18 @@
 
 import functools
 import json
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, TextIO
+from typing import TYPE_CHECKING, BinaryIO, Protocol, TextIO
 
 from rich.console import Console
 from rich.progress import Progress
 
+from prefixwall.core.rule import Requester
 from prefixwall.errors import PrefixWallError
-from prefixwall.policy.model import Requester
-from prefixwall.replay.baseline import SafeKVRun
 from prefixwall.replay.findings import Findings
-from prefixwall.replay.options import Baseline, Share
+from prefixwall.replay.options import CacheScope, Share
 from prefixwall.replay.prefixes import write_prefixes
-from prefixwall.replay.safekv.classifier import PII_MODEL, Classifier
 from prefixwall.replay.scopes import default_scope, has_salt_per_tenant
 from prefixwall.replay.simulation import Conditions, Outcome
 from prefixwall.replay.study import Observer, Question, Study
@@ -27,6 +26,20 @@ if TYPE_CHECKING:
 _PROGRESS_EVERY = 1000
 
 
+class BaselineRun(Protocol):
+    """Another defence, which sees every request after the policies have."""
+
+    outcome: Outcome
+
+    def __call__(self, step: Step, requester: Requester) -> None: ...
+
+    def costs(self) -> Mapping[str, float]: ...
+
+
+# Its second argument turns tokens into text.
+NewBaseline = Callable[[Study, Callable[[Sequence[int]], str]], BaselineRun]
+
+
 class Replay:
     def __init__(
         self,
@@ -35,10 +48,10 @@ class Replay:
         spool: BinaryIO,
         config: Path | None,
         share: Share | None,
+        scope: CacheScope | None,
         console: Console,
     ) -> None:
         self._reading, self._console = reading, console
-        self._classifier: Classifier | None = None
         # Before the trace, which may take minutes to read.
         configured = _configured(config, share) if config else None
         with self._progress() as progress:
@@ -60,31 +73,31 @@ class Replay:
                 'client_salt = "ignore".' + ("" if configured else " The figures assume that.")
             )
         if configured:
-            self._conditions = configured.conditions(timeline, reading.prompts)
+            self._conditions = configured.conditions(timeline, reading.prompts)._replace(
+                scope=scope
+            )
             self.notes += configured.notes
             share = Share(configured.config.share)
         else:
             scope_of = functools.partial(
                 default_scope, preamble_only=share is Share.PREAMBLE, drop_salt=is_salted
             )
-            self._conditions = Conditions(scope_of=scope_of)
+            self._conditions = Conditions(scope_of=scope_of, scope=scope or CacheScope.TENANT)
         if not timeline.has_preambles:
             self.notes.append(
                 "No request has a known preamble, so the catalogue suggests nothing. The approved "
                 "prefixes below would have to be published by hand."
             )
+            if timeline.users:
+                self.notes.append("So a tenant's users have no preamble in common.")
             if share is Share.PREAMBLE:
-                self.notes.append('For the same reason, share = "preamble" shares nothing.')
+                self.notes.append('So selective lends nothing under share = "preamble".')
 
     def require_text(self, flag: str) -> None:
         if not all(root.has_tokens for root in self._timeline.tree.roots):
             raise PrefixWallError(
                 f"{flag} needs the prompts' text, and this trace has block hashes."
             )
-
-    def add_safekv(self, pii_model: str | None) -> None:
-        self.require_text("--baseline")
-        self._classifier = Classifier(pii_model or PII_MODEL)
 
     def study(
         self,
@@ -93,25 +106,19 @@ class Replay:
         block_size: int | None,
         kv_bytes_per_token: int | None,
         per_request: TextIO | None,
+        baselines: Mapping[str, NewBaseline],
     ) -> Findings:
-        timeline, classifier = self._timeline, self._classifier
+        timeline = self._timeline
         study = Study(timeline, question, self._conditions._replace(cache_blocks=cache_blocks))
         rows: dict[str, Outcome] = {str(name): each for name, each in study.policies.items()}
-        observers: list[Observer] = []
-        if classifier:
-            decode, replicas = self._reading.decode, study.fleet.replicas
-            safekv = SafeKVRun(
-                timeline.tree, classifier, decode, study.salt, replicas, cache_blocks
-            )
-            rows[Baseline.SAFEKV] = safekv.outcome
-            observers.append(safekv)
+        runs = {name: new(study, self._reading.decode) for name, new in baselines.items()}
+        rows |= {name: run.outcome for name, run in runs.items()}
+        observers: list[Observer] = [*runs.values()]
         if per_request:
             observers.append(functools.partial(_write_hits, per_request, rows))
         self._run(study, observers)
-        baselines = {}
-        if classifier:
-            baselines[Baseline.SAFEKV.value] = rows[Baseline.SAFEKV], classifier.costs()
-        return Findings(study, timeline.block_size(block_size), kv_bytes_per_token, baselines)
+        results = {name: (run.outcome, run.costs()) for name, run in runs.items()}
+        return Findings(study, timeline.block_size(block_size), kv_bytes_per_token, results)
 
     def write_prefixes(self, folder: Path, findings: Findings) -> None:
         write_prefixes(folder, findings.worth_approving, self._timeline.tree, self._reading.decode)

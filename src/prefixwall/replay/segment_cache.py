@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-from prefixwall.policy.model import Placement
-from prefixwall.policy.runs import FINGERPRINT_BYTES
+from prefixwall.core.rule import Placement
+from prefixwall.core.runs import FINGERPRINT_BYTES
 
 # Who computed a segment's blocks, from its first on, and how many each.
 _Parts = tuple[tuple[bytes, int], ...]

@@ -9,8 +9,7 @@ import os
 from array import array
 from typing import BinaryIO, NamedTuple
 
-import numpy as np
-
+from prefixwall.approvals.index import common_bytes
 from prefixwall.replay.requests import Prompt
 
 
@@ -52,7 +51,7 @@ class SegmentTree:
             piece = content[start : start + self._sizes[child]]
             if hash(piece) != self._hashes[child]:
                 stored = self._read(child)
-                child = self._split(child, _common_bytes(stored, piece) // width, stored)
+                child = self._split(child, common_bytes(piece, stored) // width, stored)
             segment, start = child, start + self._sizes[child]
         return segment
 
@@ -115,8 +114,3 @@ class SegmentTree:
     def _read(self, segment: int) -> bytes:
         self._spool.flush()
         return os.pread(self._spool.fileno(), self._sizes[segment], self._offsets[segment])
-
-
-def _common_bytes(whole: bytes, piece: bytes) -> int:
-    differs = np.frombuffer(whole, np.uint8, len(piece)) != np.frombuffer(piece, np.uint8)
-    return int(differs.argmax()) if differs.any() else len(piece)

@@ -1,41 +1,36 @@
 """Drives the production policies over models of the caches, all in one pass over a trace."""
 
-import dataclasses
+import bisect
 import functools
 import operator
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from prefixwall.policy.model import (
+from prefixwall.core.rule import (
     ID_BYTES,
     PUBLIC,
     Action,
-    Bounds,
     Namespace,
     Placement,
     PolicyName,
-    PolicySettings,
     Requester,
 )
-from prefixwall.policy.published import PublishedPrompts
-from prefixwall.policy.wall import Wall
-from prefixwall.replay.catalogue_model import CatalogueModel, Reviews
-from prefixwall.replay.options import Routing
+from prefixwall.core.settings import SelectiveSettings
+from prefixwall.paper.ledger import Counts, Ledger
+from prefixwall.replay.catalogue_model import CatalogueModel, Publications, Reviews
+from prefixwall.replay.options import CacheScope, Routing
 from prefixwall.replay.requests import Sender
 from prefixwall.replay.routing import Router
 from prefixwall.replay.scopes import Scope, ScopeOf, default_scope
-from prefixwall.replay.segment_cache import SegmentCache, segment_names
-from prefixwall.replay.segment_ledger import SegmentLedger
+from prefixwall.replay.segment_cache import SegmentCache, forget_segments, segment_names
 from prefixwall.replay.size_curve import SizeCurve
 from prefixwall.replay.timeline import Step, Timeline, first_live_key
+from prefixwall.replay.wall import Wall
 
-# Used without a config, so that the result shows what the policy allows and is not cut short by a
-# full ledger.
-UNLIMITED_LEDGER = dataclasses.replace(
-    PolicySettings(), max_tenants=sys.maxsize, tenant_bytes=sys.maxsize
-)
+# Used without a config, so that a full ledger does not cut `selective`'s result short.
+UNLIMITED_LEDGER = SelectiveSettings(max_tenants=sys.maxsize, tenant_bytes=sys.maxsize)
 # Memory is freed of the segments that are over, this many requests apart.
 FORGET_EVERY = 20_000
 
@@ -55,18 +50,22 @@ class Setup(NamedTuple):
     # None if nothing is ever approved.
     reviews: Reviews | None = None
     publishes: bool = True
+    # In place of the conditions' scope. Such a setup has no reviews.
+    scope: CacheScope | None = None
 
 
 class Conditions(NamedTuple):
     """What all setups have in common."""
 
-    settings: PolicySettings = UNLIMITED_LEDGER
+    settings: SelectiveSettings = UNLIMITED_LEDGER
     # For each replica. None is unbounded.
     cache_blocks: int | None = None
     suggest_after: int = 3
     scope_of: ScopeOf = default_scope
     # The last segment of each prompt that is published at the start.
     published: Sequence[int] = ()
+    # For all tenants. None leaves each its own.
+    scope: CacheScope | None = None
 
 
 @dataclass
@@ -74,7 +73,7 @@ class Outcome:
     hit_blocks: int = 0
     between_tenants: int = 0
     kv_blocks: int = 0
-    # The most that any replica's ledger held.
+    # The most that `selective`'s ledger held on any replica.
     ledger_tenants: int = 0
     ledger_bytes_per_tenant: int = 0
     ledger_refusals: int = 0
@@ -86,42 +85,51 @@ class Outcome:
     curves: list[SizeCurve] = field(default_factory=list)
 
 
+class _SegmentLedger(Ledger):
+    """Charges for blocks, as a server does. `edges` always holds those of the current request."""
+
+    def __init__(self, edges: list[int], settings: SelectiveSettings, counts: Counts) -> None:
+        super().__init__(settings, counts)
+        self._edges = edges
+
+    def charge(self, sender: bytes, start: int, stop: int) -> bool:
+        return super().charge(sender, self._edges[start], self._edges[stop])
+
+
 class _Servers:
     """The replicas of one setup. Each has a cache and a ledger of its own, as real ones do."""
 
-    def __init__(
-        self, setup: Setup, conditions: Conditions, published: PublishedPrompts, edges: list[int]
-    ) -> None:
+    def __init__(self, setup: Setup, conditions: Conditions, edges: list[int]) -> None:
         self.setup, self.outcome = setup, Outcome()
         replicas = range(setup.fleet.replicas)
         self._caches = [SegmentCache(conditions.cache_blocks) for _ in replicas]
-        self._walls = [
-            Wall(
-                setup.policy,
-                conditions.settings,
-                0,
-                published=published if setup.publishes else None,
-                on_error=_raise,
-                new_ledger=functools.partial(SegmentLedger, edges),
-            )
-            for _ in replicas
-        ]
+        ledger = functools.partial(_SegmentLedger, edges)
+        self._walls = [Wall(setup.policy, conditions.settings, new_ledger=ledger) for _ in replicas]
 
     def serve(
-        self, step: Step, sizes: list[int], requester: Requester, replica: int, approved: int
+        self,
+        step: Step,
+        sizes: list[int],
+        requester: Requester,
+        replica: int,
+        approved: int,
+        published: int,
     ) -> None:
         wall, outcome = self._walls[replica], self.outcome
-        bounds = Bounds(max(step.preamble, 0), approved)
-        names = segment_names(step.keys, wall.place(requester, step.keys, step.seconds, (), bounds))
-        hits, foreign = self._caches[replica].serve(requester.voter, names, sizes, step.reusable)
+        public = max(approved, published) if self.setup.publishes else approved
+        preamble, blocks = max(step.preamble, 0), step.sender.tenant_blocks
+        for_tenant = blocks and bisect.bisect(step.edges, blocks) - 1
+        placement = wall.place(requester, step.keys, step.seconds, preamble, public, for_tenant)
+        names = segment_names(step.keys, placement)
+        hits, foreign = self._caches[replica].serve(requester.sender, names, sizes, step.reusable)
         outcome.hit_blocks += hits
         outcome.between_tenants += foreign
         outcome.last_hit, outcome.last_approved, outcome.last_replica = hits, approved, replica
         if outcome.curves:
             outcome.curves[replica].serve(names, sizes, step.reusable)
-        if balances := wall.ledger.balances:
-            share = wall.settings.tenant_bytes
-            used = share - balances.get(requester.voter, share)
+        if balances := wall.selective.ledger.balances:
+            share = wall.selective.settings.tenant_bytes
+            used = share - balances.get(requester.sender, share)
             outcome.ledger_tenants = max(outcome.ledger_tenants, len(balances))
             outcome.ledger_bytes_per_tenant = max(outcome.ledger_bytes_per_tenant, used)
 
@@ -136,13 +144,17 @@ class _Servers:
     def forget(self, first_live: bytes) -> None:
         for cache, wall in zip(self._caches, self._walls, strict=True):
             cache.forget(first_live)
-            cast(SegmentLedger, wall.ledger).forget(first_live)
+            # The ledger's charges for these segments stand.
+            for runs in (wall.selective.ledger.claims, wall.selective.ledger.paid):
+                forget_segments(runs.by_first_block, first_live)
         for curve in self.outcome.curves:
             curve.forget(first_live)
 
     def finish(self) -> None:
         self.outcome.kv_blocks = sum(cache.blocks for cache in self._caches)
-        self.outcome.ledger_refusals = sum(wall.counts.refused_entries for wall in self._walls)
+        self.outcome.ledger_refusals = sum(
+            wall.selective.counts.refused_entries for wall in self._walls
+        )
 
 
 class Simulation:
@@ -154,19 +166,20 @@ class Simulation:
         with_curves: Collection[Setup] = (),
     ) -> None:
         self._timeline, self._conditions = timeline, conditions
-        self._published = PublishedPrompts()
-        self._scopes: dict[Sender, Scope] = {}
+        self._published = Publications()
+        self._scopes: dict[CacheScope | None, dict[Sender, Scope]] = {
+            setup.scope: {} for setup in setups
+        }
         self._edges: list[int] = []
         self._servers = [
-            _Servers(setup, conditions, self._published, self._edges)
-            for setup in dict.fromkeys(setups)
+            _Servers(setup, conditions, self._edges) for setup in dict.fromkeys(setups)
         ]
         self.outcomes = {servers.setup: servers.outcome for servers in self._servers}
         for setup in with_curves:
             self.outcomes[setup].curves = [SizeCurve() for _ in range(setup.fleet.replicas)]
         self.routers = {
-            fleet: Router(fleet.routing, fleet.replicas, conditions.cache_blocks)
-            for fleet in {setup.fleet for setup in setups}
+            (fleet, scope): Router(fleet.routing, fleet.replicas, conditions.cache_blocks)
+            for fleet, scope in {(setup.fleet, setup.scope) for setup in setups}
             if fleet.replicas > 1
         }
         self._catalogues = {
@@ -197,33 +210,34 @@ class Simulation:
     def _publish(self) -> None:
         for last_segment in self._conditions.published:
             keys, edges = self._timeline.keys_of(last_segment)
-            self._published.update(Action.PUBLISH, keys)
+            self._published.see(Action.PUBLISH, keys)
             for servers in self._servers:
                 if servers.setup.publishes:
                     servers.warm(keys, _sizes(edges))
 
     def _serve(self, step: Step) -> Requester:
-        requester, sizes = self._requester(step), _sizes(step.edges)
+        requesters = {scope: self._requester(step, scope) for scope in self._scopes}
+        requester, sizes = requesters[None], _sizes(step.edges)
         self._edges[:] = step.edges
-        if requester.action is not Action.SERVE:
-            self._published.update(requester.action, step.keys)
+        published = self._published.see(requester.action, step.keys)
         replicas = {
-            fleet: router.route(step, sizes, requester.namespace)
-            for fleet, router in self.routers.items()
+            (fleet, scope): router.route(step, sizes, requesters[scope])
+            for (fleet, scope), router in self.routers.items()
         }
         approved: dict[Reviews | None, int] = {
             reviews: catalogue.see(step, requester)
             for reviews, catalogue in self._catalogues.items()
         }
         for servers in self._servers:
-            _, fleet, reviews, _ = servers.setup
-            servers.serve(step, sizes, requester, replicas.get(fleet, 0), approved.get(reviews, 0))
+            _, fleet, reviews, _, scope = servers.setup
+            replica, public = replicas.get((fleet, scope), 0), approved.get(reviews, 0)
+            servers.serve(step, sizes, requesters[scope], replica, public, published)
         return requester
 
-    def _requester(self, step: Step) -> Requester:
-        scope = self._scopes.get(step.sender)
-        if scope is None:
-            scope = self._scopes[step.sender] = self._conditions.scope_of(step.sender)
+    def _requester(self, step: Step, name: CacheScope | None) -> Requester:
+        known, conditions, sender = self._scopes[name], self._conditions, step.sender
+        if (scope := known.get(sender)) is None:
+            scope = known[sender] = conditions.scope_of(sender, name or conditions.scope)
         if scope.is_one_off:
             return scope.requester._replace(
                 namespace=Namespace((step.number + 1).to_bytes(ID_BYTES))
@@ -233,8 +247,3 @@ class Simulation:
 
 def _sizes(edges: list[int]) -> list[int]:
     return list(map(operator.sub, edges[1:], edges))
-
-
-def _raise(error: Exception) -> None:
-    """A server would make the request private. Here that would be a wrong figure."""
-    raise error

@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from prefixwall.core.rule import Action, PolicyName, Requester, Sharing
 from prefixwall.errors import PrefixWallError
-from prefixwall.policy.model import Action, PolicyName, Requester, Sharing
 from prefixwall.replay.catalogue_model import Reviews
-from prefixwall.replay.options import Routing
+from prefixwall.replay.new_users import NewUsers
+from prefixwall.replay.options import CacheScope, Routing
 from prefixwall.replay.prefixes import Savings
 from prefixwall.replay.simulation import Conditions, Fleet, Outcome, Setup, Simulation
+from prefixwall.replay.spoilers import Openings
 from prefixwall.replay.timeline import Step, Timeline
 
 Observer = Callable[[Step, Requester], object]
@@ -41,7 +43,8 @@ class Trial(NamedTuple):
 class Study:
     """The policies that were asked for, a salt per tenant, and the plan.
 
-    The plan is `isolate` with the catalogue, which is what `prefixwall init` sets up.
+    The plan is `isolate` with the catalogue, which is what `prefixwall init` sets up. The salt has
+    the same cache scopes, so that what keeping users apart costs is not charged to approvals.
     """
 
     def __init__(self, timeline: Timeline, question: Question, conditions: Conditions) -> None:
@@ -54,11 +57,15 @@ class Study:
             sender.action is not Action.SERVE for sender in timeline.senders
         )
         rows = {policy: Setup(policy, fleet, asked, publishes) for policy in question.policies}
-        # These two always run, as the advice rests on them.
-        quorum = Setup(PolicyName.QUORUM, fleet, asked, publishes)
+        # These three always run, as the advice rests on them.
         unprotected = Setup(PolicyName.OPEN, fleet, asked, publishes)
         salt = Setup(PolicyName.ISOLATE, fleet, None, publishes=False)
         plan = Setup(PolicyName.ISOLATE, fleet, self.reviews, publishes)
+        scopes = {
+            scope: salt if scope is conditions.scope else salt._replace(scope=scope)
+            for scope in (CacheScope.POOLED, CacheScope.TENANT, CacheScope.USER)
+            if timeline.users
+        }
         self._trials = [
             plan._replace(fleet=Fleet(self.trial_replicas, routing))
             for routing in (Routing.CONVERSATION, Routing.TENANT)
@@ -67,26 +74,29 @@ class Study:
             self._trials.append(salt._replace(fleet=Fleet(fleet.replicas, Routing.TENANT)))
         self._simulation = Simulation(
             timeline,
-            [*rows.values(), unprotected, quorum, salt, plan, *self._trials],
+            [*rows.values(), unprotected, salt, plan, *self._trials, *scopes.values()],
             conditions,
-            {*rows.values(), plan} if question.with_curves else (),
+            {*rows.values(), plan, *scopes.values()} if question.with_curves else (),
         )
         outcomes = self._simulation.outcomes
         self.policies = {policy: outcomes[setup] for policy, setup in rows.items()}
         self.open, self.salt, self.plan = outcomes[unprotected], outcomes[salt], outcomes[plan]
-        self.quorum = outcomes[quorum]
+        self.scopes = {scope: outcomes[setup] for scope, setup in scopes.items()}
+        self.new_users = NewUsers()
         self.unshared_requests = 0
         self.savings = Savings(self.plan, self.salt)
+        self.openings = Openings(timeline)
 
     def run(self, observers: Sequence[Observer] = ()) -> None:
-        self._simulation.run([self.savings, self._count_unshared, *observers])
+        own: list[Observer] = [self.savings, self.openings, self._count_unshared, self.new_users]
+        self._simulation.run([*own, *observers])
 
     def _count_unshared(self, _: Step, requester: Requester) -> None:
         self.unshared_requests += requester.sharing is Sharing.NONE
 
     @property
     def skew(self) -> float:
-        router = self._simulation.routers.get(self.fleet)
+        router = self._simulation.routers.get((self.fleet, None))
         return router.skew if router else 1.0
 
     def trials(self) -> list[Trial]:
@@ -96,7 +106,7 @@ class Study:
                 setup.fleet.routing,
                 setup.reviews is None,
                 simulation.outcomes[setup],
-                simulation.routers[setup.fleet].overall_skew,
+                simulation.routers[setup.fleet, None].overall_skew,
             )
             for setup in self._trials
         ]

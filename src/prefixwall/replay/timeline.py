@@ -55,7 +55,8 @@ class Timeline:
             self._add(request)
         self._order = self._sort()
         self.tenants_are_sessions = self._sessions.name_tenants(self._order, self._senders)
-        self.tenants = {sender.tenant or "" for sender in set(self._senders)}
+        self.tenants = {sender.tenant or "" for sender in self.senders}
+        self.users = len({(sender.tenant, sender.user) for sender in self.senders if sender.user})
         self._keys: list[bytes] = []
 
     def __len__(self) -> int:
@@ -68,6 +69,10 @@ class Timeline:
     @property
     def senders(self) -> set[Sender]:
         return set(self._senders)
+
+    def index_of(self, number: int) -> int:
+        """Where the step with this number stood in the trace, before it was sorted by time."""
+        return self._order[number]
 
     def block_size(self, given: int | None) -> int:
         """Mooncake's traces give lengths in tokens and in blocks, which imply it."""
@@ -113,6 +118,8 @@ class Timeline:
         if prompt.preamble_blocks is not None:
             preamble, self.has_preambles = min(prompt.preamble_blocks, blocks), True
             tree.cut(last, preamble)
+        if request.sender.tenant_blocks:
+            tree.cut(last, request.sender.tenant_blocks)
         if prompt.tokens:
             self._counted_tokens += prompt.tokens
             self._counted_blocks += blocks

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 from rich.filesize import decimal
 
-from prefixwall.policy.model import PolicyName, PolicySettings
-from prefixwall.replay.findings import Findings, Row
+from prefixwall.core.rule import PolicyName
+from prefixwall.core.settings import SelectiveSettings
+from prefixwall.replay.findings import Findings, Row, Users
+from prefixwall.replay.options import CacheScope
+from prefixwall.suggestions.display.escaping import visible
 
 PLAN = "approved prefixes"
+_MOST_TENANTS_NAMED = 3
 
 
 class Section(NamedTuple):
@@ -21,23 +25,64 @@ class Section(NamedTuple):
 def lead(findings: Findings) -> list[str]:
     plan, advice = findings.plan, findings.advice
     return [
-        f"Against a salt per tenant, approved prefixes save {plan.saved_tokens:,} of "
+        *(_about_users(findings, findings.users) if findings.users else ()),
+        f"Against {against(findings)}, approved prefixes save {plan.saved_tokens:,} of "
         f"{findings.salted_prefill:,} prefill tokens ({plan.saved_share:.1%}). No protection at "
         f"all would save {findings.open.saved_share:.1%}.",
         advice.policy_reason,
+        *(
+            f"A difference after {each.place:,} tokens, such as a date or a name, keeps the "
+            f"{each.common_tokens:,} common tokens behind it from being shared. Moving it would "
+            f"save {each.saved_tokens:,} more."
+            for each in findings.spoilers[:1]
+            if each.saved_tokens
+        ),
         f'On a fleet, set routing = "{advice.routing}": {advice.routing_reason}.',
     ]
 
 
+def against(findings: Findings) -> str:
+    return "the same scopes with nothing approved" if findings.users else "a salt per tenant"
+
+
+def _salt(findings: Findings) -> str:
+    return "nothing approved" if findings.users else "salt per tenant"
+
+
+def _about_users(findings: Findings, users: Users) -> Iterator[str]:
+    def than(scope: CacheScope, more: int) -> str:
+        share = abs(more) / max(findings.salted_prefill - users.scopes[scope].saved_tokens, 1)
+        return (
+            f'{abs(more):,} {"fewer" if more < 0 else "more"} than scope = "{scope}" ({share:.1%})'
+        )
+
+    yield (
+        "The default scope keeps users' conversations apart. In prefill tokens, it computes "
+        f"{than(CacheScope.POOLED, users.cost_against_pooled)}, and "
+        f"{than(CacheScope.USER, -users.saving_against_user)}."
+    )
+    if tenants := users.tenants_with_new_users:
+        names = ", ".join(map(visible, tenants[:_MOST_TENANTS_NAMED]))
+        yield (
+            f"In {len(tenants):,} of the tenants, such as {names}, nearly every turn of a "
+            "conversation names a new user, and so misses the turns before it. Have the client "
+            'send one value for each person, or set scope = "pooled".'
+        )
+
+
 def named_rows(findings: Findings) -> dict[str, Row]:
-    rows = {"salt per tenant": findings.salt, PLAN: findings.plan}
+    rows = {_salt(findings): findings.salt, PLAN: findings.plan}
     return rows | {str(name): row for name, row in (findings.policies | findings.baselines).items()}
 
 
 def sections(findings: Findings, most_prefixes: int) -> Iterator[Section]:
     yield _policies(findings)
+    if findings.users:
+        yield _scopes(findings, findings.users)
     if findings.prefixes and findings.advice.worth_sharing:
         yield _prefixes(findings, most_prefixes)
+    if findings.spoilers:
+        yield _spoilers(findings)
     yield _routing(findings)
 
 
@@ -66,7 +111,22 @@ def _policies(findings: Findings) -> Section:
         f"blocks of {findings.block_size} tokens, {cache}",
         ("Policy", "Tokens saved", "Of prefill", "Hit rate", "Gain", "Of open", "KV blocks"),
         rows,
-        [_reviews(findings), *_ledger_notes(findings), *_baseline_notes(findings)],
+        [_reviews(findings), *_policy_notes(findings), *_baseline_notes(findings)],
+    )
+
+
+def _scopes(findings: Findings, users: Users) -> Section:
+    return Section(
+        f"Scopes, for {users.count:,} named users",
+        ("Every tenant's scope", "Prefill tokens", "Hit rate"),
+        [
+            (scope, f"{findings.salted_prefill - row.saved_tokens:,}", f"{row.hit_rate:.1%}")
+            for scope, row in users.scopes.items()
+        ],
+        [
+            "Nothing is approved in these rows. tenant is the default. pooled caches as a salt per "
+            "tenant does, and like it lets a user test guesses at a colleague's conversation."
+        ],
     )
 
 
@@ -98,13 +158,33 @@ def _prefixes(findings: Findings, most: int) -> Section:
     )
 
 
+def _spoilers(findings: Findings) -> Section:
+    return Section(
+        "What spoils sharing",
+        ("Compare requests", "Differ after", "Then common", "Variants", "Tenants", "Would save"),
+        [
+            (
+                " and ".join(map(str, each.requests)),
+                *(f"{n:,}" for n in (each.place, each.common_tokens, each.variants, each.tenants)),
+                f"{each.saved_tokens:,}",
+            )
+            for each in findings.spoilers
+        ],
+        [
+            "Lengths and savings are in tokens. To get the saving, move what differs behind the "
+            "common text, and approve that. It assumes no wait for approval, and a cache that "
+            "evicts nothing. Requests are counted from 1, in the trace's order."
+        ],
+    )
+
+
 def _routing(findings: Findings) -> Section:
     return Section(
         f"Routing keys, on {findings.study.trial_replicas} replicas",
         ("Policy", "Routing", "Hit rate", "Busiest replica over the mean"),
         [
             (
-                "salt per tenant" if each.salted else PLAN,
+                _salt(findings) if each.salted else PLAN,
                 each.routing,
                 f"{each.hit_rate:.1%}",
                 f"{each.overall_skew:.2f}",
@@ -118,7 +198,7 @@ def _reviews(findings: Findings) -> str:
     study = findings.study
     every = study.reviews.every
     period = f"{every:,.0f} requests" if study.reviews.in_requests else _duration(every)
-    rows = "every row but the salt's" if study.question.approve_every else f'"{PLAN}"'
+    rows = f'every row but "{_salt(findings)}"' if study.question.approve_every else f'"{PLAN}"'
     return f"In {rows}, the operator approves all suggestions every {period}."
 
 
@@ -129,15 +209,15 @@ def _duration(seconds: float) -> str:
     return f"{seconds / length:.3g} {unit}"
 
 
-def _ledger_notes(findings: Findings) -> Iterator[str]:
-    defaults = PolicySettings()
-    for policy, row in findings.policies.items():
+def _policy_notes(findings: Findings) -> Iterator[str]:
+    if row := findings.policies.get(PolicyName.SELECTIVE):
+        defaults = SelectiveSettings()
         tenants, each = row.ledger_tenants, row.ledger_bytes_per_tenant
         if row.ledger_refusals:
-            yield f"{policy}: a full ledger refused {row.ledger_refusals:,} requests."
+            yield f"selective: a full ledger refused {row.ledger_refusals:,} requests."
         elif tenants > defaults.max_tenants or each > defaults.tenant_bytes:
             yield (
-                f"{policy} needs ledger_tenants = {tenants} and ledger_memory = "
+                f"selective needs ledger_tenants = {tenants} and ledger_memory = "
                 f'"{(tenants + 2) * each // 2**20 + 1}MiB" for this result, more than the defaults.'
             )
     if PolicyName.SELECTIVE in findings.policies or PolicyName.OPEN in findings.policies:

@@ -8,27 +8,35 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Row, Select, bindparam, delete, select
+from sqlalchemy import Row, delete, func, select
 
 from prefixwall.errors import PrefixWallError
-from prefixwall.store.changes import PURGE, changing
+from prefixwall.logs import log_error
+from prefixwall.store import changes, tables
 from prefixwall.store.database import Database, DatabaseError
 from prefixwall.store.tables import replicas
 
-# A replica that has not read the database for this long reuses no cache for the tenants in it.
+# A replica that has not read the database for this long shares and reuses nothing by it.
 STALE_SECONDS = 300
 CONFIRM_SECONDS = 3
 # An engine purges between steps, and a long prefill is one step.
 PURGE_SECONDS = 60
 _BEAT_SECONDS = 5
 # One that has missed this many seconds of beats is still reported, but not waited for.
-_SILENT_SECONDS = 3 * _BEAT_SECONDS
+SILENT_SECONDS = 3 * _BEAT_SECONDS
 _LOOK_SECONDS = 0.05
 _LEAVE_SECONDS = 2
-_RUNNING = select(replicas).where(replicas.c.last_seen >= bindparam("since")).order_by("name")
+_TIDY_SECONDS = 600
+# For how long after its last beat a replica may accept a revoked key.
+_KEYS_HONOURED = func.coalesce(replicas.c.outage_seconds, 3600) + SILENT_SECONDS
+_STOP_IT = "Stop any that still runs."
+_RESTORE_FIRST = (
+    "The database has been restored, and none takes a change until `prefixwall restore`."
+)
+_TOO_OLD = "it runs an older release, which cannot confirm this"
 
 
 class Progress(NamedTuple):
@@ -36,39 +44,51 @@ class Progress(NamedTuple):
     purged: int = 0
     purge_fault: str = ""
     overruled: int = 0
+    outage_seconds: float = 3600
+    config_sha256: str = ""
 
 
 class Confirmations(NamedTuple):
     confirmed: int
     # Each replica that has not confirmed, with the reason.
     missing: tuple[str, ...]
+    remedy: str = _STOP_IT
 
     def __str__(self) -> str:
         if self.missing:
             return (
                 f"{len(self.missing)} of {self.confirmed + len(self.missing)} replicas have not "
-                f"confirmed it: {'; '.join(self.missing)}. One that was killed stays on this list "
-                f"for {STALE_SECONDS // 60} minutes. Stop any that still runs."
+                f"confirmed it: {'; '.join(self.missing)}. {self.remedy} For one that is dead, see "
+                "`prefixwall replicas --forget`."
             )
         if not self.confirmed:
             return "No server or gateway is running on this database."
-        heard = f"heard from in the last {STALE_SECONDS // 60} minutes"
-        return f"In force on every replica {heard} ({self.confirmed})."
+        return f"In force on every replica of this database ({self.confirmed})."
+
+    def require_all(self, done: str) -> "Confirmations":
+        if self.missing:
+            raise PrefixWallError(f"{done}, but {self}")
+        return self
 
 
 class Presence:
     """Writes from a thread of its own, so that a locked database holds up no read."""
 
-    def __init__(self, database: Database, has_cache: bool) -> None:
-        self._database, self._has_cache = database, has_cache
+    def __init__(self, url: str, has_cache: bool) -> None:
+        self._url, self._has_cache = url, has_cache
         kind = "server" if has_cache else "gateway"
         # Containers can have both the host name and the process id in common.
-        self._name = f"{kind} {socket.gethostname()}:{os.getpid()} ({os.urandom(2).hex()})"
+        self.name = f"{kind} {socket.gethostname()}:{os.getpid()} ({os.urandom(2).hex()})"
+        self.fault, self._written_at = "", time.monotonic()
         self._progress = Progress()
         self._changing = threading.Lock()
         self._wake = threading.Event()
         self._is_leaving = False
         self._thread = threading.Thread(target=self._run, name="prefixwall-presence", daemon=True)
+
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self._written_at
 
     def join(self) -> None:
         self._wake.set()
@@ -87,76 +107,120 @@ class Presence:
             self._thread.join(_LEAVE_SECONDS)
 
     def _run(self) -> None:
-        pause: float = _BEAT_SECONDS
+        database, tidied_at = Database(self._url, is_follower=True), time.monotonic()
         while not self._is_leaving:
-            self._wake.wait(pause)
+            self._wake.wait(_BEAT_SECONDS / 10 if self.fault else _BEAT_SECONDS)
             self._wake.clear()
             try:
-                self._write(self._progress)
-                pause = _BEAT_SECONDS
-            except DatabaseError:
-                # Commands report this replica as silent.
-                pause = _BEAT_SECONDS / 10
-        with contextlib.suppress(DatabaseError), self._database.writing() as connection:
-            connection.execute(delete(replicas).where(replicas.c.name == self._name))
+                self._write(database)
+                self.fault, self._written_at = "", time.monotonic()
+                if self._written_at - tidied_at > _TIDY_SECONDS:
+                    tidied_at = self._written_at
+                    threading.Thread(target=_tidy, args=(self._url,), daemon=True).start()
+            except DatabaseError as error:
+                self.fault = str(error)
+            except Exception as error:
+                log_error(error)
+        with contextlib.closing(database), contextlib.suppress(DatabaseError):
+            forget_replica(database, self.name)
 
-    def _write(self, progress: Progress) -> None:
-        values = {"has_cache": self._has_cache, "last_seen": time.time(), **progress._asdict()}
-        row = self._database.insert(replicas).values(name=self._name, **values)
-        with self._database.writing() as connection:
+    def _write(self, database: Database) -> None:
+        with database.writing() as connection:
+            values = {"has_cache": self._has_cache, **self._progress._asdict()}
+            values["last_seen"] = changes.database_time(connection)
+            row = database.insert(replicas).values(name=self.name, **values)
             connection.execute(row.on_conflict_do_update(index_elements=["name"], set_=values))
-            long_gone = replicas.c.last_seen < time.time() - 2 * STALE_SECONDS
-            connection.execute(delete(replicas).where(long_gone))
 
 
-def confirm(database: Database, revision: int, file_may_overrule: bool) -> Confirmations:
-    """Waits until every running replica has applied this change, or until it is overdue."""
+def _tidy(url: str) -> None:
+    with contextlib.closing(Database(url)) as database, contextlib.suppress(DatabaseError):
+        with database.writing() as connection:
+            long_ago = changes.database_time(connection) - STALE_SECONDS
+            connection.execute(
+                delete(replicas).where(replicas.c.last_seen + _KEYS_HONOURED < long_ago)
+            )
+        changes.forget_old_changes(database)
 
-    def objection(row: Row[Any]) -> str:
-        is_overruled = row.overruled >= revision and not file_may_overrule
-        return "its config file lists the tenant, and takes precedence" if is_overruled else ""
 
-    return _roll_call(
-        database, _RUNNING, lambda row: row.revision >= revision, objection, CONFIRM_SECONDS
-    )
+def forget_replica(database: Database, name: str) -> None:
+    with database.writing() as connection:
+        connection.execute(delete(replicas).where(replicas.c.name == name))
+
+
+def running_replicas(database: Database, for_keys: bool = True) -> Sequence[Row[Any]]:
+    """Each has its `silence` too. A silent one counts for as long as it may go by its old copy."""
+    with database.reading() as connection:
+        silence = changes.database_time(connection) - replicas.c.last_seen
+        counts = silence <= (_KEYS_HONOURED if for_keys else STALE_SECONDS)
+        query = select(replicas, silence.label("silence")).where(counts).order_by(replicas.c.name)
+        return connection.execute(query).all()
+
+
+def confirm(
+    database: Database,
+    has_it: Callable[[Row[Any]], bool],
+    objection: Callable[[Row[Any]], str] = lambda row: "",
+    *,
+    for_keys: bool = True,
+    is_purge: bool = False,
+) -> Confirmations:
+    """Waits until every replica has a change, or until that is overdue.
+
+    It never raises, since the change has landed and may have a new key to hand over.
+    """
+    deadline = time.monotonic() + (PURGE_SECONDS if is_purge else CONFIRM_SECONDS)
+    while True:
+        try:
+            rows = [r for r in running_replicas(database, for_keys) if r.has_cache or not is_purge]
+            with database.reading() as connection:
+                remedy = _STOP_IT if changes.marked_as_lost(connection) is None else _RESTORE_FIRST
+        except DatabaseError as error:
+            return Confirmations(0, (f"none could be asked. {str(error).removesuffix('.')}",))
+        behind = [row for row in rows if not has_it(row)]
+        if all(row.silence > SILENT_SECONDS for row in behind) or time.monotonic() > deadline:
+            break
+        time.sleep(_LOOK_SECONDS)
+    missing = [f"{row.name}, last heard {row.silence:.0f} s ago" for row in behind]
+    missing += (f"{row.name}: {objection(row)}" for row in filter(has_it, rows) if objection(row))
+    return Confirmations(len(rows) - len(missing), tuple(missing), remedy)
+
+
+def confirm_latest(database: Database) -> Confirmations:
+    """For the catalogue's decisions."""
+    with database.reading() as connection:
+        revision = changes.latest_revision(connection)
+    return confirm(database, lambda row: row.revision >= revision, _if_too_old, for_keys=False)
+
+
+def confirm_edit(database: Database, by: str, before: str, after: str) -> Confirmations:
+    """Given a config's hashes, waits until no replica has a text from before a revocation."""
+    if before != after:
+        changes.record(database, changes.EDIT, by, before)
+    with database.reading() as connection:
+        edits = select(tables.changes.c.tenant).where(tables.changes.c.action == changes.EDIT)
+        outdated = set(connection.scalars(edits)) - {after}
+    if not outdated:
+        return Confirmations(0, ())
+    confirmations = confirm(database, lambda row: row.config_sha256 not in outdated, _if_too_old)
+    return confirmations._replace(remedy="Give each the edited file.")
+
+
+def _if_too_old(row: Row[Any]) -> str:
+    return _TOO_OLD if row.config_sha256 is None else ""
 
 
 def purge_fleet(database: Database, by: str) -> int:
     """Has every server empty its caches, and returns how many there are. Raises unless all did."""
-    with changing(database, PURGE, None, by) as (_, revision):
-        pass
-    confirmations = _roll_call(
+    revision = changes.record(database, changes.PURGE, by)
+    confirmations = confirm(
         database,
-        _RUNNING.where(replicas.c.has_cache),
         lambda row: row.purged >= revision,
         lambda row: row.purge_fault.removesuffix("."),
-        PURGE_SECONDS,
+        for_keys=False,
+        is_purge=True,
     )
     if confirmations.missing:
         raise PrefixWallError(f"The purge is not complete. {confirmations}")
     if not confirmations.confirmed:
         raise PrefixWallError("Nothing was purged, as no server is running on this database.")
     return confirmations.confirmed
-
-
-def _roll_call(
-    database: Database,
-    concerned: Select[Any],
-    has_answered: Callable[[Row[Any]], bool],
-    objection: Callable[[Row[Any]], str],
-    patience_seconds: float,
-) -> Confirmations:
-    deadline = time.monotonic() + patience_seconds
-    while True:
-        now = time.time()
-        with database.reading() as connection:
-            rows = connection.execute(concerned, {"since": now - STALE_SECONDS}).all()
-        behind = [row for row in rows if not has_answered(row)]
-        all_silent = all(now - row.last_seen > _SILENT_SECONDS for row in behind)
-        if all_silent or time.monotonic() > deadline:
-            break
-        time.sleep(_LOOK_SECONDS)
-    missing = [f"{row.name}, last heard {now - row.last_seen:.0f} s ago" for row in behind]
-    answered = filter(has_answered, rows)
-    missing += (f"{row.name}: {objection(row)}" for row in answered if objection(row))
-    return Confirmations(len(rows) - len(missing), tuple(missing))

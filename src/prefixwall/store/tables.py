@@ -28,8 +28,12 @@ catalogue = Table(
     Column("wrapped_key", LargeBinary, nullable=False),
     # Names that key, which stays the same when the secret changes.
     Column("key_id", String, nullable=False),
-    # Raised by every decision. Replicas watch it, and its row lock puts decisions in order.
+    # Raised by every decision, so that replicas read the entries only then.
     Column("revision", BigInteger, nullable=False),
+    # Whether the template of the server that started last prints tools before system text.
+    Column("tools_first", Boolean),
+    # When an operator last asked the servers to measure the suggestions.
+    Column("measures_asked", Double),
 )
 
 models = Table(
@@ -46,19 +50,45 @@ entries = Table(
     "entries",
     metadata,
     Column("id", String, primary_key=True),
+    # The model that `tokens` were counted with. "" until a server has done that.
     Column("model", String, nullable=False),
     Column("blocks", Integer, nullable=False),
-    # "approved", "denied" or null.
+    # "approved", "denied", null, or "withdrawn" for one that a config still lists.
     Column("decision", String),
     Column("suggested", Boolean, nullable=False),
-    Column("has_voters", Boolean, nullable=False),
+    Column("has_trusted_sender", Boolean, nullable=False),
     Column("last_seen", Double, nullable=False),
-    # Replicas keep moving this on while `quorum` shares the prefix.
-    Column("shared_until", Double, nullable=False),
     Column("sort_key", LargeBinary, nullable=False),
     Column("digests", LargeBinary, nullable=False),
-    # Encrypted. Null for a denial, and for what only `quorum` has listed.
+    # A keyed hash of its text. Null for a *token entry*: one of format 2, whose digests are of one
+    # model's tokens, and whose source has not been recovered.
+    Column("fingerprint", String),
+    # These three are encrypted. A denial has only the outline, and a token entry at most the text
+    # that its tokens decode to.
+    Column("source", LargeBinary),
+    Column("outline", LargeBinary),
     Column("text", LargeBinary),
+    # The order of its strands, in `digests` and `marks`.
+    Column("tools_first", Boolean),
+    Column("tokens", Integer),
+    # JSON: the position in its text at which each block of tokens ends.
+    Column("marks", String),
+    # Why no request can match it.
+    Column("fault", String),
+    Column("name", String),
+    # Patterns for the models and adapters that it is limited to, with spaces between them.
+    Column("only_for", String),
+    # The one tenant that it is for. Null for everyone.
+    Column("tenant", String),
+    # What approved it: "review", "publisher" or "apply".
+    Column("owner", String),
+    # Renewed by each server whose config lists it under `publish`.
+    Column("listed_until", Double),
+    # When a request with all of its text last got its tokens, and when one last did not.
+    Column("last_matched", Double),
+    Column("last_missed", Double),
+    Index("entries_by_fingerprint", "fingerprint"),
+    Index("entries_by_tenant", "tenant"),
     Index("entries_by_sort_key", "sort_key"),
     Index("entries_by_decision", "decision", "id"),
 )
@@ -80,34 +110,30 @@ sightings = Table(
     metadata,
     Column("id", LargeBinary, primary_key=True),
     Column("sender", LargeBinary, nullable=False),
-    Column("votes", Boolean, nullable=False),
+    Column("is_trusted", Boolean, nullable=False),
     Column("blocks", Integer, nullable=False),
     Column("last_seen", Double, nullable=False),
-    # The requests that did not find all of it cached, and the sum of the blocks that they did find.
+    # The requests that did not find all of it cached, and the blocks of tokens that they did find.
     Column("misses", BigInteger, nullable=False),
     Column("hit_blocks", BigInteger, nullable=False),
     Column("sort_key", LargeBinary, nullable=False),
     Column("digests", LargeBinary, nullable=False),
+    # Keyed digests of its pieces, wherever they lie. See anchors.py. Null in a row of format 2.
+    Column("anchors", LargeBinary),
     Index("sightings_by_sort_key", "sort_key"),
     Index("sightings_by_sender", "sender"),
     Index("sightings_by_age", "last_seen", "blocks"),
 )
 
-# Request bodies to be denied, while they wait for a replica to render them.
-renderings = Table(
-    "renderings",
+# The prompt tokens that each entry has saved, against a salt for each tenant. Servers add to it.
+savings = Table(
+    "savings",
     metadata,
-    Column("id", String, primary_key=True),
-    # Encrypted, and emptied as soon as it is rendered.
-    Column("body", LargeBinary, nullable=False),
-    Column("decided_by", String, nullable=False),
-    Column("expires", Double, nullable=False),
-    Column("claimed", Boolean, nullable=False),
-    # JSON: the change that was made, or why none was.
-    Column("result", String),
+    Column("entry", String, primary_key=True),
+    Column("tokens", BigInteger, nullable=False),
 )
 
-# Every change to a tenant, and every purge, in order. Replicas follow it.
+# Every change to a tenant, decision and purge of the last 30 days, in order. Replicas follow it.
 changes = Table(
     "changes",
     metadata,
@@ -115,15 +141,18 @@ changes = Table(
     # Random, so that a replica can tell this history from a restored one that is as long.
     Column("token", String, nullable=False),
     Column("action", String, nullable=False),
-    # Null for a purge and for an import.
+    # Null unless it concerns one tenant.
     Column("tenant", String),
     Column("changed_by", String, nullable=False),
     Column("time", Double, nullable=False),
+    # JSON: what it took away. Null if nothing. See tightenings.py.
+    Column("steps", String),
+    Index("changes_by_token", "token"),
     Index("changes_by_tenant", "tenant", "revision"),
     Index("changes_by_action", "action", "revision"),
 )
 
-# Rows are never deleted, so a replica that asks for the newer ones misses no change.
+# A removed tenant's row stays as long as its change, so that replicas read the removal.
 tenants = Table(
     "tenants",
     metadata,
@@ -166,4 +195,7 @@ replicas = Table(
     # The last change that it passed over, because its config file lists that tenant.
     Column("overruled", BigInteger, nullable=False),
     Column("last_seen", Double, nullable=False),
+    # Its `max_database_outage`, and its config's hash. Null for a process of an older release.
+    Column("outage_seconds", Double),
+    Column("config_sha256", String),
 )

@@ -10,10 +10,11 @@ from testbed.servers import BLOCK, VLLM, fresh_text, fresh_tokens
 from tests.engines.chat_bodies import PATHS, body
 from tests.engines.waiting import eventually, records
 
-pytestmark = pytest.mark.engine("quorum")
+isolate, selective = pytest.mark.engine("isolate"), pytest.mark.engine("selective")
 
 
 @core
+@selective
 def test_metrics_and_usage_records_say_where_reused_tokens_came_from(server, tmp_path):
     keys, log = server.tenants(4), tmp_path / "usage.jsonl"
     published, shared = fresh_tokens(1, extra=0), fresh_tokens(2, extra=0)
@@ -41,10 +42,11 @@ def test_metrics_and_usage_records_say_where_reused_tokens_came_from(server, tmp
     split = [last[f"{source}_tokens"] for source in ("own", "shared", "published")]
     assert split == [BLOCK, 2 * BLOCK, BLOCK]
     grown = [(after - start) / BLOCK for after, start in zip(totals(), before, strict=True)]
-    assert grown == [1, 6, 5, 2]
+    assert grown == [1, 8, 5, 2]
 
 
 @pytest.mark.parametrize("route", ["chat", "responses"])
+@isolate
 def test_a_line_has_the_id_and_the_counts_of_its_reply(server, tmp_path, route):
     (key,), log = server.tenants(1), tmp_path / "usage.jsonl"
     server.admin.configure(usage_log=str(log))
@@ -59,6 +61,7 @@ def test_a_line_has_the_id_and_the_counts_of_its_reply(server, tmp_path, route):
 
 
 @pytest.mark.parametrize("choices", [1, 3])
+@isolate
 def test_a_batch_bills_each_prompt_for_what_it_computed(server, tmp_path, choices):
     (key, last), log = server.tenants(2), tmp_path / "usage.jsonl"
     warm, cold = fresh_tokens(2), fresh_tokens(3)
@@ -80,6 +83,7 @@ def test_a_batch_bills_each_prompt_for_what_it_computed(server, tmp_path, choice
         assert (len(hits), min(hits)) == (per_prompt, first_hit)
 
 
+@isolate
 def test_a_usage_log_that_cannot_be_written_is_visible(server, tmp_path):
     server.admin.configure(usage_log=str(tmp_path / "absent" / "usage.jsonl"))
 
@@ -87,38 +91,39 @@ def test_a_usage_log_that_cannot_be_written_is_visible(server, tmp_path):
 
 
 @pytest.mark.parametrize(("setting", "shown"), [("all", 2), ("own", 0)])
+@selective
 def test_usage_fields_can_hide_every_hit_but_a_customers_own(server, setting, shown):
     server.admin.configure(cached_tokens=setting)
     system, question = fresh_text(70), [{"role": "user", "content": "Hello"}]
 
-    def usages(key):
+    def usages(key, system):
         chat = {"messages": [{"role": "system", "content": system}, *question], "max_tokens": 1}
         return server.post("/v1/chat/completions", key, **chat).json()["usage"]
 
-    def anthropic_usage(key):
+    def anthropic_usage(key, system):
         body = {"system": system, "messages": question, "max_tokens": 1}
         return server.post("/v1/messages", key, **body).json()["usage"]
 
-    def responses_usage(key):
+    def responses_usage(key, system):
         body = {"instructions": system, "input": "Hello", "max_output_tokens": 1}
         return server.post("/v1/responses", key, **body).json()["usage"]
 
-    senders = (usages, anthropic_usage, responses_usage)
-    cold = [send(key) for send, key in zip(senders[1:], server.tenants(2), strict=True)]
-    (key,) = server.tenants(1)
-    assert usages(key)["prompt_tokens_details"]["cached_tokens"] // BLOCK == shown
-    assert usages(key)["prompt_tokens_details"]["cached_tokens"] // BLOCK == 2
-    warm = [send(key) for send, key in zip(senders[1:], server.tenants(2), strict=True)]
+    senders, (owner, key) = (anthropic_usage, responses_usage), server.tenants(2)
+    cold = [send(owner, fresh_text(70)) for send in senders]
+    usages(owner, system)
+    assert usages(key, system)["prompt_tokens_details"]["cached_tokens"] // BLOCK == shown
+    assert usages(key, system)["prompt_tokens_details"]["cached_tokens"] // BLOCK == 2
+    warm = [send(key, system) for send, key in zip(senders, server.tenants(2), strict=True)]
     assert [a == b for a, b in zip(cold, warm, strict=True)] == [setting == "own"] * 2
 
 
 @pytest.mark.parametrize(("setting", "shown"), [("all", 2 * BLOCK), ("own", 0)])
 @pytest.mark.parametrize("choices", [1, 2])
+@selective
 def test_streams_and_choices_hide_them_too(server, setting, shown, choices):
     server.admin.configure(cached_tokens=setting)
-    (*voters, key), prompt = server.tenants(3), fresh_tokens(2)
-    for voter in voters:
-        server.hit(voter, prompt)
+    (owner, key), prompt = server.tenants(2), fresh_tokens(2)
+    server.hit(owner, prompt)
     fields = {"n": choices, "stream": True, "stream_options": {"include_usage": True}}
 
     events = server.post("/v1/completions", key, prompt=prompt, max_tokens=2, **fields).text

@@ -7,17 +7,17 @@ from testbed.issuers import AUDIENCE, Signer, write_keys
 from testbed.servers import fresh_tokens
 
 ISSUER = "https://login.example"
-quorum = pytest.mark.engine("quorum")
+isolate = pytest.mark.engine("isolate")
 
 
 @core
-@pytest.mark.parametrize("status", [on("stock", 200), on("quorum", 401)])
+@pytest.mark.parametrize("status", [on("stock", 200), on("isolate", 401)])
 @pytest.mark.parametrize("key", [None, "pw-unknown"])
 def test_a_prompt_without_a_valid_key(server, status, key):
     assert server.post("/v1/completions", key, prompt="Hi", max_tokens=1).status_code == status
 
 
-@quorum
+@isolate
 def test_metrics_and_status_take_an_operator_key(server):
     keys = [None, *server.tenants(1), server.admin.operator_key]
 
@@ -28,7 +28,7 @@ def test_metrics_and_status_take_an_operator_key(server):
 
 @pytest.fixture
 def token(server, tmp_path):
-    """Makes tokens that the server trusts. The paid tier votes."""
+    """Makes tokens that the server trusts. The paid tier has full sharing."""
     signer, file = Signer(), tmp_path / "keys.json"
     write_keys(file, signer.jwk())
     issuer = {"issuer": ISSUER, "audience": AUDIENCE, "jwks_file": str(file)}
@@ -37,7 +37,7 @@ def token(server, tmp_path):
     return lambda org, sub="ann", **claims: signer.sign(ISSUER, org=org, sub=sub, **claims)
 
 
-@quorum
+@isolate
 def test_a_token_names_its_tenant_and_user(server, token):
     (listed,), prompt = server.tenants(1), fresh_tokens(1)
     namesake = token(server.admin.name_of(listed))
@@ -49,11 +49,10 @@ def test_a_token_names_its_tenant_and_user(server, token):
         assert server.post("/v1/completions", refused, prompt=prompt).status_code == 401
 
 
-@quorum
-def test_only_tokens_of_a_voting_tier_share_a_prefix(server, token):
+@pytest.mark.engine("selective")
+def test_only_tokens_of_a_tier_with_full_sharing_share_a_prefix(server, token):
     for plan, shared in (("free", 0), ("paid", 1)):
         prompt = fresh_tokens(1)
-        for number in range(3):
-            server.hit(token(f"{plan}-{number}", plan=plan), prompt)
+        server.hit(token(plan, plan=plan), prompt)
 
         assert server.hit(token("reader"), prompt) == shared

@@ -1,4 +1,4 @@
-"""Metrics, shadow mode and incident controls, with no restart."""
+"""Metrics, the trace and incident controls, with no restart."""
 
 import json
 import re
@@ -8,22 +8,22 @@ import pytest
 
 from prefixwall.config.editing import add_key
 from prefixwall.config.keys import Role
-from prefixwall.policy.probing import STREAK
+from prefixwall.reporting.probing import STREAK
 from testbed.fixtures import core
 from testbed.servers import BLOCK, SLOW_TOKEN, fresh_tokens
 from tests.commands import prefixwall
 from tests.engines.waiting import eventually, records
 
-pytestmark = pytest.mark.engine("quorum")
+isolate, selective = pytest.mark.engine("isolate"), pytest.mark.engine("selective")
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
 
 
 @core
-def test_a_scraper_reads_every_metric_that_the_dashboard_and_alerts_use(server, tmp_path):
+@selective
+def test_a_scraper_reads_every_metric_that_the_dashboard_and_alerts_use(server):
     scraper = add_key(server.admin.config, "prometheus", Role.SCRAPER)
-    database = f"sqlite:///{tmp_path}/catalogue.db"
-    server.admin.configure(policy="selective", theta=0.9, shadow=["open"], database=database)
+    server.admin.configure(theta=0.9)
     # SGLang lists a histogram only once it has a sample.
     server.hit(*server.tenants(1), fresh_tokens(1))
     eventually(lambda: "catalogue_entries{" in server.request("GET", "/metrics", scraper).text)
@@ -35,12 +35,13 @@ def test_a_scraper_reads_every_metric_that_the_dashboard_and_alerts_use(server, 
     for file in files:
         used = set(re.findall(rf"\b(?:prefixwall_|{server.engine}:)\w+", file.read_text()))
         assert used
-        assert used <= served
+        assert used - served == set()
     assert "tenant-" not in text
     assert server.post("/v1/completions", scraper, prompt="Hello").status_code == 403
     assert server.request("POST", "/prefixwall/purge", scraper).status_code == 403
 
 
+@isolate
 def test_probing_is_logged_without_content(server):
     (key,) = server.tenants(1)
     template = fresh_tokens(1, extra=0)
@@ -53,6 +54,7 @@ def test_probing_is_logged_without_content(server):
     assert json.loads(line[0]).keys() == {"event", "tenant", "requests", "prompt_tokens"}
 
 
+@isolate
 def test_keys_come_and_go(server):
     config, prompt = server.admin.config, fresh_tokens(1)
     key = prefixwall("keys", "add", "newcomer", "--config", config).out.strip()
@@ -65,20 +67,21 @@ def test_keys_come_and_go(server):
     assert server.post("/v1/completions", key, prompt=prompt).status_code == 401
 
 
+@selective
 def test_switching_to_isolate_ends_sharing_and_other_changes_keep_the_ledger(server):
-    keys, prompt = server.tenants(5), fresh_tokens(1)
-    for key in keys[:3]:
-        server.hit(key, prompt)
+    keys, prompt = server.tenants(3), fresh_tokens(1)
+    server.hit(keys[0], prompt)
 
     server.admin.configure(max_body="1MB")
-    assert server.hit(keys[3], prompt) == 1
+    assert server.hit(keys[1], prompt) == 1
 
     server.admin.configure(policy="isolate")
-    assert server.hit(keys[4], prompt) == 0
+    assert server.hit(keys[2], prompt) == 0
     assert server.hit(keys[0], prompt) == 1
 
 
 @core
+@isolate
 def test_rotating_one_tenant_and_purging_everyone(server):
     rotated, bystander = server.tenants(2)
     prompt = fresh_tokens(1)
@@ -97,6 +100,7 @@ def test_rotating_one_tenant_and_purging_everyone(server):
     assert [server.hit(key, prompt) for key in (rotated, bystander)] == [0, 0]
 
 
+@isolate
 def test_a_purge_lets_a_running_request_finish(server):
     (key,), idle, running = server.tenants(1), fresh_tokens(2), fresh_tokens(2)
     server.hit(key, idle)
@@ -120,37 +124,36 @@ def test_a_purge_lets_a_running_request_finish(server):
     assert [server.hit(sender, running) for sender in (key, *server.tenants(1))] == [2, 0]
 
 
+@isolate
 def test_a_broken_config_leaves_the_last_good_one_in_force(server):
     (key,), config = server.tenants(1), server.admin.config
     good = config.read_text()
 
-    config.write_text(f"quorum = 2\n{good}")
+    config.write_text(f"activator_samples = 2\n{good}")
     eventually(lambda: server.admin.metric("prefixwall_config_broken"))
     assert server.hit(key, fresh_tokens(1)) == 0
-    assert "a quorum below 3" in server.log.read_text()
+    assert "activator_samples: " in server.log.read_text()
 
     config.write_text(good)
     eventually(lambda: not server.admin.metric("prefixwall_config_broken"))
 
 
+@isolate
 def test_start_up_states_the_promise(server):
-    assert "policy quorum: a prefix stays private until 3 tenants" in server.log.read_text()
+    promise = "policy isolate: tenants share the prefixes that the operator has approved"
+
+    assert promise in server.log.read_text()
 
 
-def test_shadow_mode_reports_what_others_would_reuse_and_writes_a_trace_for_replay(
-    server, tmp_path
-):
+@isolate
+def test_a_trace_lets_replay_say_what_each_policy_would_reuse(server, tmp_path):
     trace, prompt = tmp_path / "trace.jsonl", fresh_tokens(2)
-    server.admin.configure(policy="isolate", shadow=["open", "quorum"], shadow_trace=str(trace))
+    server.admin.configure(share="prompt", shadow_trace=str(trace))
 
     assert [server.hit(key, prompt) for key in server.tenants(4)] == [0] * 4
 
-    expected = {"open": 6, "quorum": 4, "isolate": 0}
-    for policy, blocks in expected.items():
-        reused = server.admin.metric("prefixwall_shadow_reused_tokens_total", policy=policy)
-        assert reused == blocks * BLOCK
     assert len(records(trace, 4)) == 4
     assert "tenant-" not in trace.read_text()
     replayed = json.loads(prefixwall("replay", trace, "--json").out)["policies"]
-    for policy, blocks in expected.items():
+    for policy, blocks in {"open": 6, "selective": 6, "isolate": 0}.items():
         assert replayed[policy]["hit_blocks"] * server.block == blocks * BLOCK

@@ -1,4 +1,4 @@
-"""`share = "preamble"` under `quorum`. `share = "prompt"` is the leaky twin."""
+"""`share = "preamble"` under `selective`. `share = "prompt"` is the leaky twin."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from testbed.fixtures import core
 from testbed.servers import BLOCK, fresh_text
 from tests.engines.chat_bodies import PATHS, body, cached
 
-pytestmark = pytest.mark.engine("quorum")
+pytestmark = pytest.mark.engine("selective")
 either_share = pytest.mark.parametrize(("share", "leaks"), [("preamble", False), ("prompt", True)])
 
 # Each word is one token, so this many fill two blocks.
@@ -44,33 +44,31 @@ def test_the_system_text_is_shared_on_every_route(server, share, blocks):
         system, text = fresh_text(WORDS), fresh_text(WORDS)
         hits = [cached(server, key, route, system, text, tool="find_city") for key in tenants]
 
-        assert [hit // BLOCK for hit in hits] == [0, 0, blocks], route
+        assert [hit // BLOCK for hit in hits] == [0, blocks, blocks], route
 
 
-def test_streams_and_choices_vote_for_their_preamble(server):
+def test_streams_and_choices_share_their_preamble(server):
     server.admin.configure(share="preamble")
-    *voters, third = server.tenants(3)
+    owner, other = server.tenants(2)
     variants = [(route, {"stream": True}) for route in PATHS]
     variants += [(route, {"stream": True, "tool": "find_city"}) for route in PATHS]
     variants += [("chat", {"n": 2}), ("chat", {"n": 2, "stream": True})]
 
     for route, fields in variants:
         system, text = fresh_text(WORDS), fresh_text(WORDS)
-        for key in voters:
-            assert server.post(PATHS[route], key, **body(route, system, text, **fields)).is_success
+        assert server.post(PATHS[route], owner, **body(route, system, text, **fields)).is_success
 
-        assert cached(server, third, route, system, text) == 2 * BLOCK, (route, fields)
+        assert cached(server, other, route, system, text) == 2 * BLOCK, (route, fields)
 
 
 @either_share
 def test_raw_prompts_have_no_preamble(server, share, leaks):
     server.admin.configure(share=share)
-    (*voters, third), system = server.tenants(3), fresh_text(WORDS)
+    (owner, other), system = server.tenants(2), fresh_text(WORDS)
 
-    for key in voters:
-        as_raw_prompt(server, key, "chat", system, "Hello.")
+    as_raw_prompt(server, owner, "chat", system, "Hello.")
 
-    assert cached(server, third, "chat", system, "Hello.") == (2 * BLOCK if leaks else 0)
+    assert cached(server, other, "chat", system, "Hello.") == (2 * BLOCK if leaks else 0)
 
 
 @either_share
@@ -112,17 +110,16 @@ def test_accounts_that_plant_a_conversation_learn_nothing(server, share, leaks):
 
 
 @either_share
-def test_conversations_cost_no_votes_and_no_ledger_space(server, share, leaks):
+def test_conversations_cost_no_ledger_space(server, share, leaks):
     server.admin.configure(share=share)
     (tenant,), system = server.tenants(1), fresh_text(WORDS)
-    names = ("ledger_blocks", "ledger_bytes", "refused_votes_total")
+    names = ("ledger_blocks", "ledger_bytes")
 
     def costs_after(conversations):
         for _ in range(conversations):
             cached(server, tenant, "chat", system, fresh_text(WORDS))
         return [server.admin.metric(f"prefixwall_{name}") for name in names]
 
-    # More than the 32 votes that a tenant has at one branch point.
-    before, after = costs_after(1), costs_after(34)
+    before, after = costs_after(1), costs_after(5)
 
     assert [new > old for old, new in zip(before, after, strict=True)] == [leaks] * len(names)

@@ -6,6 +6,8 @@ import pytest
 
 from testbed.fixtures import core, on
 from testbed.servers import BLOCK, fresh_text
+from tests.engines.chat_bodies import turn
+from tests.engines.publishing import publish
 
 
 def _openai(server, key):
@@ -58,7 +60,7 @@ every_route = pytest.mark.parametrize("send", [completions, chat, responses, mes
 @core
 @every_route
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("leaks", [on("stock", True), on("quorum", False)])
+@pytest.mark.parametrize("leaks", [on("stock", True), on("isolate", False)])
 def test_a_tenant_hits_its_own_repeat_and_a_second_tenant_does_not(server, send, stream, leaks):
     first, second = server.tenants(2)
     text = fresh_text(70)
@@ -70,16 +72,26 @@ def test_a_tenant_hits_its_own_repeat_and_a_second_tenant_does_not(server, send,
 
 
 @every_route
-@pytest.mark.engine("quorum")
-def test_a_fourth_tenant_hits_what_three_have_sent(server, send):
+@pytest.mark.engine("isolate")
+def test_a_tenant_hits_what_is_published(server, send):
     text = fresh_text(70)
 
-    hits = [send(server, key, text, stream=False) // BLOCK for key in server.tenants(4)]
+    publish(
+        server, **{"prompt": text} if send is completions else {"messages": [turn("system", text)]}
+    )
 
-    assert hits == [0, 0, 2, 2]
+    assert send(server, *server.tenants(1), text, stream=False) // BLOCK == 2
 
 
-@pytest.mark.engine("quorum")
+@every_route
+@pytest.mark.engine("selective")
+def test_under_selective_a_tenant_hits_what_another_has_sent(server, send):
+    text = fresh_text(70)
+
+    assert [send(server, key, text, stream=False) // BLOCK for key in server.tenants(2)] == [0, 2]
+
+
+@pytest.mark.engine("isolate")
 def test_the_clients_retrieve_a_model(server):
     (key,) = server.tenants(1)
     other = anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0)
@@ -92,7 +104,7 @@ def test_the_clients_retrieve_a_model(server):
         other.models.retrieve("no/such")
 
 
-@pytest.mark.engine("quorum")
+@pytest.mark.engine("isolate")
 def test_the_clients_understand_a_refusal(server):
     with pytest.raises(openai.AuthenticationError, match="not valid"):
         chat(server, "pw-wrong", "text", stream=False)

@@ -10,15 +10,14 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from prefixwall.config.editing import add_key, set_keys
+from prefixwall.config.editing import set_keys
+from prefixwall.engines.engine_half import EngineHalf
+from prefixwall.engines.hooked import engine_settings
 from prefixwall.engines.sglang import engine_hooks, link, purging
 from prefixwall.engines.sglang.calls import Call, current_call
 from prefixwall.engines.sglang.identities import BLOCK_TOKENS, Identities
-from prefixwall.engines.sglang.prompts import is_plain_text
 from prefixwall.http.refusals import RefusedError
-from prefixwall.identity.deployment import load_deployment
-from prefixwall.runtime.admission import Admitter
-from prefixwall.runtime.engine_settings import EngineSettings
+from testbed.configs import add_key, load_deployment
 
 BORROWED = 4 * BLOCK_TOKENS
 
@@ -95,7 +94,7 @@ def test_a_cut_hit_does_not_fall_back_to_a_state_inside_an_earlier_block(is_hook
 def test_a_parameter_that_shifts_positions_makes_a_request_private(name, is_plain):
     request = SimpleNamespace(sampling_params=SimpleNamespace(custom_params={name: 1}))
 
-    assert is_plain_text(request) == is_plain
+    assert link.is_plain_text(request) == is_plain
 
 
 class Manager:
@@ -199,7 +198,7 @@ def billed(tmp_path):
     engine = link.EngineLink(manager, SimpleNamespace(dllm_algorithm=None), 1000, tuple)
 
     async def serve(run_tokens, choices, fields):
-        await engine.configure(EngineSettings.of(load_deployment(path)))
+        await engine.configure(engine_settings(load_deployment(path)))
         current_call.set(Call(SimpleNamespace(parallel_sample_num=choices)))
         params = SimpleNamespace(custom_params=None, max_new_tokens=1)
         # With several choices, the prompt is first sent on its own.
@@ -240,6 +239,6 @@ def test_embeddings_as_input_are_billed_unless_rejected(billed, run_tokens, line
 
 
 def test_a_fault_in_the_accounts_does_not_reach_sglang(billed, monkeypatch):
-    monkeypatch.setattr(Admitter, "first_output", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(EngineHalf, "first_output", lambda *_, **__: 1 / 0)
 
     assert billed(40, input_ids=array("q", range(40))) == []

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from prefixwall.core.block_keys import BlockKeyCipher
+from prefixwall.core.rule import PUBLIC, Placement, Requester, Sharing, Stamp
 from prefixwall.engines.sglang.identities import (
     BLOCK_TOKENS,
     Identities,
@@ -13,8 +15,6 @@ from prefixwall.engines.sglang.identities import (
     put_identities,
     read_identities,
 )
-from prefixwall.policy.model import PUBLIC, Grant, Placement, Requester, Sharing
-from prefixwall.runtime.block_keys import BlockKeyCipher
 
 OWN, LENDER = b"o" * 16, b"l" * 16
 TOKENS = list(range(3 * BLOCK_TOKENS + 5))
@@ -23,12 +23,11 @@ TOKENS = list(range(3 * BLOCK_TOKENS + 5))
 def identities(*grants, own=OWN, rest=None, secret=b"secret", is_plain_text=True):
     """For a prompt of four blocks."""
     admission = SimpleNamespace(
-        cipher=BlockKeyCipher(secret),
-        requester=Requester(own, b"voter", Sharing.FULL),
-        placement=Placement([Grant(*grant) for grant in grants], rest or own),
+        stamp=Stamp(Requester(own, b"sender", Sharing.FULL)),
+        placement=Placement(grants, rest or own),
         blocks=4,
     )
-    return identities_of(admission, is_plain_text)
+    return identities_of(BlockKeyCipher(secret), admission, is_plain_text)
 
 
 def identity(namespace, **options):

@@ -50,23 +50,28 @@ every_way = pytest.mark.parametrize(
 
 
 @every_way
-@pytest.mark.parametrize("leaks", [on("sglang-stock", True), on("sglang-quorum", False)])
-def test_a_prompt_is_private_until_a_third_tenant_sends_it(server, send, leaks):
-    (first, second, third), text = server.tenants(3), fresh_text(70)
+@pytest.mark.parametrize(
+    "hit_for",
+    [
+        on("sglang-stock", lambda repeat, block: repeat),
+        on("sglang-isolate", lambda repeat, block: 0),
+        on("sglang-selective", lambda repeat, block: repeat - repeat % block),
+    ],
+)
+def test_an_own_repeat_and_then_a_second_tenant(server, send, hit_for):
+    (first, second), text = server.tenants(2), fresh_text(70)
 
-    cold, repeat, seen, shared = [send(server, key, text) for key in (first, first, second, third)]
+    cold, repeat, seen = [send(server, key, text) for key in (first, first, second)]
 
     assert (cold // BLOCK, repeat // BLOCK) == (0, 2)
-    assert seen == (repeat if leaks else 0)
-    assert shared == (repeat if leaks else repeat - repeat % server.block)
+    assert seen == hit_for(repeat, server.block)
 
 
 @every_way
-@pytest.mark.engine("sglang-quorum")
+@pytest.mark.engine("sglang-selective")
 def test_each_way_is_billed_and_can_hide_a_shared_hit(server, tmp_path, send):
-    (*voters, key), text, log = server.tenants(3), fresh_text(70), tmp_path / "usage.jsonl"
-    for voter in voters:
-        send(server, voter, text)
+    (owner, key), text, log = server.tenants(2), fresh_text(70), tmp_path / "usage.jsonl"
+    send(server, owner, text)
     server.admin.configure(cached_tokens="own", usage_log=str(log))
 
     assert send(server, key, text) == 0
@@ -74,12 +79,12 @@ def test_each_way_is_billed_and_can_hide_a_shared_hit(server, tmp_path, send):
     assert sum(line["shared_tokens"] for line in lines) // BLOCK == 2
 
 
-@pytest.mark.engine("sglang-quorum")
+@pytest.mark.engine("sglang-selective")
 @pytest.mark.parametrize(("setting", "shown"), [("all", True), ("own", False)])
 def test_hiding_a_hit_hides_its_tier_too(server, setting, shown):
     server.admin.configure(cached_tokens=setting)
     prompt = fresh_tokens(2)
 
-    *_, reply = [post_generate(server, key, input_ids=prompt) for key in server.tenants(3)]
+    *_, reply = [post_generate(server, key, input_ids=prompt) for key in server.tenants(2)]
 
     assert bool(reply.json()["meta_info"].get("cached_tokens_details")) == shown

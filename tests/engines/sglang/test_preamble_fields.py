@@ -17,9 +17,9 @@ SLACK = 48
 
 
 def unshared_texts(server, route, request, share="preamble"):
-    """Three tenants send it. Gives how many texts of `WORDS` words the third had to compute."""
-    server.admin.configure(share=share, votes_per_branch=1000)
-    for key in server.admin.tenant_keys[:3]:
+    """Two tenants send it. Gives how many texts of `WORDS` words the second had to compute."""
+    server.admin.start_afresh(policy="selective", share=share)
+    for key in server.admin.tenant_keys[:2]:
         reply = server.post(PATHS[route], key, **request)
         assert reply.is_success, reply.text
     computed = prompt_tokens(reply.json()) - (cached_tokens(reply.json()) or 0)
@@ -96,10 +96,10 @@ def test_switches_and_the_reasoning_effort_are_preamble(server, route, fields):
 
 @either_share
 def test_input_after_an_earlier_response_opens_nothing(server, share, leaks):
-    server.admin.configure(share=share, votes_per_branch=1000)
+    server.admin.start_afresh(policy="selective", share=share)
     request = body("responses", text(), [turn("system", text()), turn("user", "Go on.")])
 
-    for key in server.admin.tenant_keys[:3]:
+    for key in server.admin.tenant_keys[:2]:
         earlier = server.post(PATHS["responses"], key, input="Hi", max_output_tokens=1).json()
         hit = server.cached(PATHS["responses"], key, previous_response_id=earlier["id"], **request)
 

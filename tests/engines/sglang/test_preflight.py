@@ -4,20 +4,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from prefixwall.engines.findings import Status, require_none_refused
+from prefixwall.engines.findings import Risk, Status, require_none_refused
 from prefixwall.engines.sglang.check import after_own_command
 from prefixwall.engines.sglang.preflight import inspect_launch, inspect_release
 from prefixwall.errors import PrefixWallError
 
 DEFAULTS = {
-    "allow_local_media_files": True,
     "decoupled_spec_role": "null",
     "disaggregation_mode": "null",
     "log_level": "info",
     "schedule_policy": "fcfs",
     "tokenizer_worker_num": 1,
 }
-MEDIA = ["Media caches", "Local media files"]
 
 
 class Flags(SimpleNamespace):
@@ -41,6 +39,7 @@ def subjects(status, env=None, **flags):
         ({"schedule_policy": "lpm"}, "--schedule-policy lpm"),
         ({"speculative_algorithm": "NGRAM"}, "--speculative-algorithm NGRAM"),
         ({"speculative_algorithm": "ngram"}, "--speculative-algorithm ngram"),
+        ({"tokenizer_backend": "fastokens"}, "--tokenizer-backend fastokens"),
         ({"tokenizer_worker_num": 2}, "--tokenizer-worker-num"),
         (
             {"hicache_host_memory_mode": "buffer_only", "page_size": 1},
@@ -67,7 +66,7 @@ def test_a_flag_is_refused_by_name(flags, subject):
 )
 def test_a_harmless_flag_adds_no_finding(flags):
     assert subjects(Status.REFUSED, **flags) == []
-    assert subjects(Status.EXPOSED, **flags) == MEDIA
+    assert subjects(Status.EXPOSED, **flags) == []
 
 
 @pytest.mark.parametrize("value", ["1", "true", "Yes", "y", "ON"])
@@ -91,16 +90,30 @@ def test_a_list_of_plugins_must_name_ours(plugins, refused):
 @pytest.mark.parametrize(
     ("flags", "exposed"),
     [
-        ({"disable_multimodal": True}, []),
-        ({"allow_local_media_files": False}, ["Media caches"]),
-        ({"allowed_local_media_paths": ["/images"]}, ["Media caches"]),
-        ({"log_level": "DEBUG"}, ["--log-level debug", *MEDIA]),
-        ({"tool_server": "127.0.0.1:1"}, ["--tool-server", *MEDIA]),
+        ({"allowed_local_media_paths": ["/images"]}, ["--allowed-local-media-paths"]),
+        ({"log_level": "DEBUG"}, ["--log-level debug"]),
+        ({"tool_server": "127.0.0.1:1"}, ["--tool-server"]),
     ],
 )
 def test_what_stays_shared_is_listed_and_not_refused(flags, exposed):
     assert subjects(Status.EXPOSED, **flags) == exposed
     assert subjects(Status.REFUSED, **flags) == []
+
+
+def test_accept_risks_overrules_only_what_it_names():
+    def launch(names, **flags):
+        findings = inspect_launch(Flags(**flags), {"FASTOKENS_SEGMENT_CACHE": "64"})
+        return [finding.subject for finding in require_none_refused(findings, names)]
+
+    names = {"prefix-scheduling", "tokenizer-cache", "kv-events"}
+    accepted = launch(names, schedule_policy="lpm")
+
+    assert accepted == ["FASTOKENS_SEGMENT_CACHE", "--schedule-policy lpm"]
+    with pytest.raises(PrefixWallError, match="FASTOKENS_SEGMENT_CACHE"):
+        launch(names - {"tokenizer-cache"})
+    for bypass in ("grpc_mode", "use_ray", "enable_lmcache", "enable_custom_logit_processor"):
+        with pytest.raises(PrefixWallError, match="Refusing to start"):
+            launch({*Risk}, **{bypass: True})
 
 
 def test_a_refusal_has_every_reason_and_no_key():

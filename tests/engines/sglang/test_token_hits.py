@@ -6,6 +6,7 @@ import pytest
 
 from testbed.fixtures import core, on
 from testbed.servers import fresh_tokens
+from tests.engines.publishing import publish
 
 BLOCK = 16
 TEMPLATE = 2 * BLOCK
@@ -30,7 +31,6 @@ def whole_blocks(count):
     [
         on("sglang-stock", False, [99, 99, 64]),
         on("sglang-isolate", True, [99, 64, 64]),
-        on("sglang-quorum", True, [99, 64, 64]),
     ],
 )
 def test_an_own_repeat_a_right_guess_and_a_wrong_one(server, tmp_path, publishes, hits):
@@ -46,67 +46,60 @@ def test_an_own_repeat_a_right_guess_and_a_wrong_one(server, tmp_path, publishes
 
 
 @pytest.mark.parametrize(
-    ("voters", "hit_for"),
+    ("publishes", "hit_for"),
     [
-        on("sglang-stock", 0, lambda right: TEMPLATE + right),
-        on("sglang-open", 0, lambda right: TEMPLATE + right),
-        on("sglang-selective", 0, lambda right: TEMPLATE + whole_blocks(right)),
-        on("sglang-quorum", 1, lambda right: TEMPLATE),
-        on("sglang-isolate", 1, lambda right: 0),
+        on("sglang-stock", False, lambda right: TEMPLATE + right),
+        on("sglang-open", False, lambda right: TEMPLATE + right),
+        on("sglang-selective", False, lambda right: TEMPLATE + whole_blocks(right)),
+        on("sglang-isolate", True, lambda right: TEMPLATE),
+        on("sglang-isolate", False, lambda right: 0),
     ],
 )
-def test_the_hit_of_a_guess_for_each_number_of_right_tokens(server, voters, hit_for):
-    """Under `quorum` the guess casts the template's last vote, and borrows the victim's copy."""
-    # A tenant has 32 votes for first blocks, and each guess has a new template.
-    sweeps, hits = (range(BLOCK + 2), range(BLOCK + 2, 2 * BLOCK + 2)), {}
+def test_the_hit_of_a_guess_for_each_number_of_right_tokens(server, publishes, hit_for):
+    (victim, prober), hits = server.tenants(2), {}
 
-    for sweep in sweeps:
-        *others, victim, prober = server.tenants(voters + 2)
-        for right in sweep:
-            secret = tokens(TEMPLATE + 3 * BLOCK)
-            for key in others:
-                server.hit(key, parting(secret, TEMPLATE))
-            server.hit(victim, secret)
-            guess = secret[: TEMPLATE + right] + [50] * (3 * BLOCK - right)
-            hits[right] = server.hit_tokens(prober, guess)
+    for right in range(2 * BLOCK + 2):
+        secret = tokens(TEMPLATE + 3 * BLOCK)
+        if publishes:
+            publish(server, prompt=secret[:TEMPLATE])
+        server.hit(victim, secret)
+        guess = secret[: TEMPLATE + right] + [50] * (3 * BLOCK - right)
+        hits[right] = server.hit_tokens(prober, guess)
 
     assert hits == {right: hit_for(right) for right in hits}
 
 
 @core
 @pytest.mark.parametrize(
-    ("senders", "hit_for"),
+    ("lends", "hit_for"),
     [
-        on("sglang-stock", (), lambda common: common),
-        on("sglang-selective", ("lender",), whole_blocks),
-        on("sglang-quorum", ("first", "lender", "third"), whole_blocks),
+        on("sglang-stock", False, lambda common: common),
+        on("sglang-selective", True, whole_blocks),
     ],
 )
 def test_a_borrower_cannot_see_where_the_lenders_secret_leaves_an_evicted_prefix(
-    server, senders, hit_for
+    server, lends, hit_for
 ):
     """The shared prefix is kept in the lender's namespace, beside the lender's other prompts."""
-    keys = dict(zip(("first", "lender", "third", "borrower"), server.tenants(4), strict=True))
-    hits = {}
+    (lender, borrower), hits = server.tenants(2), {}
 
     for common in (1, BLOCK - 1, BLOCK, BLOCK + 1, BLOCK + 7, 2 * BLOCK - 1, 3 * BLOCK - 1):
         prefix = tokens(3 * BLOCK + 1)
-        for name in senders:
-            server.hit(keys[name], prefix)
-        if senders:
+        if lends:
+            server.hit(lender, prefix)
             server.admin.purge()
-        server.hit(keys["lender"], parting(prefix, common))
-        hits[common] = server.hit_tokens(keys["borrower"], prefix)
+        server.hit(lender, parting(prefix, common))
+        hits[common] = server.hit_tokens(borrower, prefix)
 
     assert hits == {common: hit_for(common) for common in hits}
 
 
 @core
-@pytest.mark.parametrize("leaks", [on("sglang-stock", True), on("sglang-quorum", False)])
-def test_a_second_turn_after_a_shared_prefix_reuses_generated_tokens_for_its_owner(server, leaks):
-    (*voters, owner, prober), prefix = server.tenants(5), tokens(TEMPLATE)
-    for key in voters:
-        server.hit(key, prefix + tokens(1))
+@pytest.mark.parametrize("leaks", [on("sglang-stock", True), on("sglang-isolate", False)])
+def test_a_second_turn_after_a_public_prefix_reuses_generated_tokens_for_its_owner(server, leaks):
+    (owner, prober), prefix = server.tenants(2), tokens(TEMPLATE)
+    if not leaks:
+        publish(server, prompt=prefix)
     first_turn, fields = prefix + tokens(5), {"ignore_eos": True, "return_token_ids": True}
     answer = server.post("/v1/completions", owner, prompt=first_turn, max_tokens=20, **fields)
     history = first_turn + answer.json()["choices"][0]["token_ids"]

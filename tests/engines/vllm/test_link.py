@@ -4,35 +4,30 @@ import asyncio
 import json
 from types import SimpleNamespace
 
-import httpx
 import pytest
+from starlette.requests import Request
+from starlette.responses import JSONResponse
 
-from prefixwall.config.editing import add_key, set_keys
-from prefixwall.engines.link import current_listing
-from prefixwall.engines.reconciling import EngineReconciler
-from prefixwall.engines.vllm import engine_hooks
-from prefixwall.engines.vllm.labels import put_labels, take_labels
-from prefixwall.engines.vllm.link import EngineLink
+from prefixwall.config.editing import set_keys
+from prefixwall.core.rule import PUBLIC, Sharing, one_off
+from prefixwall.engines.api_half import ApiHalf
+from prefixwall.engines.vllm import adapter, engine_hooks, link
+from prefixwall.errors import PrefixWallError
 from prefixwall.http.caller import Caller, current_caller
-from prefixwall.http.publishing import RECEIPT_HEADER
-from prefixwall.identity.deployment import LiveDeployment
-from prefixwall.identity.stamps import one_off
+from prefixwall.http.routes import RANK_HEADER
 from prefixwall.lab.strategies import chain
-from prefixwall.policy import published
-from prefixwall.policy.electorate import Ballot
-from prefixwall.policy.model import Action, Sharing
-from prefixwall.policy.quorum import Quorum
-from prefixwall.runtime.admission import Admitter
-from prefixwall.runtime.engine_settings import EngineSettings
-from prefixwall.runtime.labels import Labels, PromptFacts
-from testbed.issuers import Signer, write_keys
+from prefixwall.tenants.deployment import LiveDeployment
+from testbed.configs import add_key
+
+TOKENS = list(range(49))
+REQUESTER = one_off()._replace(sharing=Sharing.FULL)
 
 
 class Cores:
     """vLLM's client of its engines, over our real hooks."""
 
     def __init__(self):
-        self.core_engines = []
+        self.core_engines, self.received = [], []
         self.scale_up()
 
     def scale_up(self):
@@ -44,105 +39,109 @@ class Cores:
         hook = getattr(engine_hooks, method.removeprefix("prefixwall"))
         return [hook(engine, *arguments) for engine in self.core_engines]
 
+    async def add_request_async(self, request):
+        self.received.append(request)
+
+    def admit(self, request, rank=0):
+        def build(incoming):
+            assert incoming.cache_salt is None
+            hashes = chain("abc")
+            return (SimpleNamespace(block_hashes=hashes, num_prompt_tokens=49, _block_hasher=None),)
+
+        (built,) = engine_hooks.admit(self.core_engines[rank].prefixwall, request, build)
+        return built._block_hasher.admission
+
+
+def engine_request(extras=None, shown_id="id", **fields):
+    return SimpleNamespace(
+        sampling_params=SimpleNamespace(extra_args=extras),
+        request_id="the engine's id",
+        external_req_id=shown_id,
+        prompt_token_ids=TOKENS,
+        cache_salt="the client's",
+        **{"prompt_embeds": None, "mm_features": None, "lora_request": None} | fields,
+    )
+
+
+class Server:
+    """It lists one file, whose prompt is `TOKENS`."""
+
+    def __init__(self, path):
+        self.live, self.cores = LiveDeployment(path), Cores()
+        self.proved, self.warmed = [], []
+        client = SimpleNamespace(
+            engine_core=self.cores,
+            shutdown=None,
+            output_processor=SimpleNamespace(request_states={}),
+            renderer=SimpleNamespace(tokenizer=None),
+            vllm_config=SimpleNamespace(
+                scheduler_config=SimpleNamespace(scheduler_cls=None),
+                model_config=SimpleNamespace(served_model_name="m"),
+            ),
+        )
+        state = SimpleNamespace(engine_client=client, args=SimpleNamespace(served_model_name=None))
+        self.adapter = adapter.VllmAdapter(self._complete, state, self.live)
+        self.adapter._prove = self._prove
+        self.half = ApiHalf(self.live, self.adapter, None)
+
+    async def send(self, request, is_known=True, **facts):
+        """The request as an engine receives it."""
+        current_caller.set(Caller("acme", REQUESTER, **facts) if is_known else None)
+        await self.cores.add_request_async(request)
+        return self.cores.received.pop()
+
+    async def recheck(self):
+        parts = self.adapter.reconcilers
+        return [problem for part in parts for problem in await part(self.live.current)]
+
+    async def _prove(self, rank):
+        self.proved.append(rank)
+
+    async def _complete(self, scope, receive, send):
+        self.warmed.append(int(Request(scope).headers.get(RANK_HEADER, 0)))
+        await self.cores.add_request_async(engine_request())
+        await JSONResponse({})(scope, receive, send)
+
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setattr(engine_hooks, "show_logs", lambda: None)
-    path = tmp_path / "prefixwall.toml"
-    add_key(path, "acme")
-    (tmp_path / "p.json").write_text('{"model": "m", "prompt": "abc"}')
+    # These patch vLLM itself.
+    for name in ("scope_media", "track_beam_searches"):
+        monkeypatch.setattr(link, name, lambda *_: None)
+    monkeypatch.setattr(
+        adapter, "render", lambda _, route, body: asyncio.sleep(0, body.get("prompt", ()))
+    )
+    add_key(path := tmp_path / "prefixwall.toml", "acme")
+    (tmp_path / "p.json").write_text(json.dumps({"model": "m", "prompt": TOKENS}))
     set_keys(path, publish=["p.json"])
-    cores, live = Cores(), LiveDeployment(path)
-    link = EngineLink(SimpleNamespace(engine_core=cores), lambda: live.current.config.allow_fields)
-    server = SimpleNamespace(cores=cores, live=live, link=link, proved=[], sent=0)
-
-    async def prove(rank):
-        server.proved.append(rank)
-
-    async def publish(request):
-        server.sent += 1
-        requester = one_off()._replace(sharing=Sharing.READ, action=Action.PUBLISH)
-        stamp = live.current.directory.stamper.sign(requester)
-        for engine in cores.core_engines:
-            engine.prefixwall.admit(stamp, chain("abc"), 49, Labels(source=current_listing.get()))
-        receipt = (await link.confirmations(requester.namespace))[0]
-        return httpx.Response(200, headers={RECEIPT_HEADER: json.dumps(receipt._asdict())})
-
-    def client():
-        return httpx.AsyncClient(transport=httpx.MockTransport(publish), base_url="http://self")
-
-    server.engines = EngineReconciler(link, live, prove)
-    server.client = client
-    return server
+    server = Server(path)
+    asyncio.run(server.half.start())
+    yield server
+    server.half.close()
 
 
-async def recheck(server):
-    parts = (server.engines.reconcile_rules, server.engines.reconcile_publications)
-    return [problem for part in parts for problem in await part(server.live.current)]
+def sent(server, request, **facts):
+    return asyncio.run(server.send(request, **facts))
 
 
-def test_an_engine_added_by_scale_up_gets_the_rules_the_proof_and_the_publications(server):
-    async def scale_up():
-        await server.engines.start(server.client)
-        await recheck(server)
-        server.cores.scale_up()
-        assert (await server.link.snapshots())[1] == {}
-        assert await recheck(server) == []
-        return await server.link.snapshots()
+def test_an_engine_added_by_scale_up_gets_the_settings_the_proof_and_what_is_public(server):
+    assert asyncio.run(server.recheck()) == []
+    server.cores.scale_up()
+    assert asyncio.run(server.adapter.stats())[1] == {}
 
-    snapshots = asyncio.run(scale_up())
+    assert asyncio.run(server.recheck()) == []
 
-    assert [each["published_prompts"] for each in snapshots] == [1, 1]
-    assert (server.proved, server.sent) == ([0, 1], 2)
+    assert [each["published_prompts"] for each in asyncio.run(server.adapter.stats())] == [1, 1]
+    assert (server.proved, server.warmed) == ([0, 1], [0])
+    assert server.cores.admit(sent(server, engine_request()), 1).placement.grants == [(3, PUBLIC)]
 
 
-def test_passing_the_publish_limit_is_a_problem_and_is_not_computed_again(
-    server, monkeypatch, caplog
-):
-    monkeypatch.setattr(published, "MAX_PUBLISHED_BLOCKS", 2)
-    caplog.set_level("INFO", "prefixwall")
+def test_engines_without_the_plugin_are_a_reason_not_to_start(server, monkeypatch):
+    monkeypatch.delattr(engine_hooks, "_configure")
 
-    async def start():
-        await server.engines.start(server.client)
-        return await recheck(server)
-
-    (problem,) = asyncio.run(start())
-
-    assert "would pass the limit" in problem
-    assert "Published" not in caplog.text
-    assert server.sent == 1
-
-
-def test_a_publication_that_arrives_after_its_withdrawal_stays_private():
-    prompts = published.PublishedPrompts()
-    prompts.set_listings({"kept"})
-
-    assert prompts.update(Action.PUBLISH, chain("abc"), "withdrawn").public_blocks == 0
-    assert prompts.update(Action.PUBLISH, chain("abc"), "kept").public_blocks == 3
-
-
-def test_a_prompt_stays_public_while_a_command_or_any_listing_holds_it():
-    prompts = published.PublishedPrompts()
-    prompts.set_listings({"a", "b"})
-    for source, blocks in [("a", "xy"), ("b", "xy"), ("b", "z"), (published.BY_COMMAND, "z")]:
-        prompts.update(Action.PUBLISH, chain(blocks), source)
-
-    counts = [prompts.set_listings(listings) or prompts.blocks for listings in ({"a"}, set())]
-
-    assert counts == [3, 1]
-
-
-def engine_request(extras=None, request_id="id"):
-    params = SimpleNamespace(extra_args=extras)
-    return SimpleNamespace(sampling_params=params, trace_headers=None, external_req_id=request_id)
-
-
-def stamped(link, request, **facts):
-    token = current_caller.set(Caller("acme", one_off(), "stamp", **facts))
-    try:
-        return link.stamped(request, PromptFacts())
-    finally:
-        current_caller.reset(token)
+    with pytest.raises(PrefixWallError, match="The engine half is not active"):
+        asyncio.run(Server(server.live.current.path).half.start())
 
 
 @pytest.mark.parametrize(
@@ -155,93 +154,49 @@ def stamped(link, request, **facts):
         ([], True, {"knob"}),
     ],
 )
-def test_extra_arguments_of_an_upload_need_allow_fields(allowed, body_checked, kept):
-    link = EngineLink(SimpleNamespace(engine_core=None), lambda: allowed)
+def test_extra_arguments_of_an_upload_need_allow_fields(server, allowed, body_checked, kept):
+    set_keys(server.live.current.path, allow_fields=allowed)
+    for _ in range(2):
+        server.live.poll()
     request = engine_request({"knob": 1, "kv_transfer_params": {}})
 
     assert (
-        stamped(link, request, body_checked=body_checked).sampling_params.extra_args.keys() == kept
+        sent(server, request, body_checked=body_checked).sampling_params.extra_args.keys() == kept
     )
 
 
 def test_an_id_that_gets_past_the_guard_is_cut_short(server):
-    request = stamped(server.link, engine_request(request_id="x" * 5_000_000), chose_id=True)
+    request = sent(server, engine_request(shown_id="x" * 5_000_000), chose_id=True)
 
-    assert len(take_labels(request).request_id) < 600
+    assert 100 < len(server.cores.admit(request).stamp.request_id) < 600
 
 
 @pytest.mark.parametrize(
-    "facts", [PromptFacts(), PromptFacts(1, 2, "entry", 0, True, True, "5eed", "lörä", 7, "api")]
+    ("fields", "public_tokens"),
+    [
+        ({}, 48),
+        ({"mm_features": [SimpleNamespace(mm_position=SimpleNamespace(offset=20))]}, 16),
+        ({"prompt_embeds": [[0.0]]}, 0),
+        ({"lora_request": SimpleNamespace(lora_name="adapter")}, 48),
+    ],
 )
-def test_labels_arrive_whole_and_leave_the_other_headers(facts):
-    labels = Labels("acme", 'i"d\n', True, (b"\xff\0", b"m"), True, "listing", True, facts, "gold")
-    request = SimpleNamespace(trace_headers={"traceparent": "x"})
+def test_only_plain_tokens_are_public(server, fields, public_tokens):
+    stamp = server.cores.admit(sent(server, engine_request(**fields))).stamp
 
-    put_labels(request, labels)
-
-    assert take_labels(request) == labels
-    assert request.trace_headers == {"traceparent": "x"}
-
-
-def test_a_stamp_without_labels_shares_nothing(server):
-    settings = EngineSettings.of(server.live.current)
-    admitter = Admitter(settings, 16, 8)
-    admitter.runtime.wall.published.update(Action.PUBLISH, chain("a"))
-    stamp = server.live.current.directory.stamper.sign(one_off()._replace(sharing=Sharing.FULL))
-    labelled, bare = engine_request(), engine_request()
-    put_labels(labelled, Labels())
-
-    grants = [
-        admitter.admit(stamp, chain("a"), 17, take_labels(request)).placement.grants
-        for request in (labelled, bare)
-    ]
-
-    assert list(map(len, grants)) == [1, 0]
+    assert (stamp.requester, stamp.tenant, stamp.public_tokens) == (
+        REQUESTER,
+        "acme",
+        public_tokens,
+    )
 
 
-def test_an_error_in_a_policy_is_logged_once_and_without_its_message(server, monkeypatch, caplog):
-    def fail(*_):
-        raise KeyError("the victim's prompt")
+def test_a_request_with_no_caller_or_with_another_requests_stamp_shares_nothing(server):
+    unknown, moved = sent(server, engine_request(), is_known=False), sent(server, engine_request())
+    moved.request_id = "another"
+    assert unknown.cache_salt != "the client's"
 
-    monkeypatch.setattr(Quorum, "place", fail)
-    admitter = Admitter(EngineSettings.of(server.live.current), 16, 8)
-    stamp = server.live.current.directory.stamper.sign(one_off()._replace(sharing=Sharing.FULL))
+    placements = [server.cores.admit(request).placement for request in (unknown, moved)]
 
-    for _ in range(3):
-        admitter.admit(stamp, chain("a"), 17, Labels())
-
-    (line,) = caplog.messages
-    assert "KeyError at test_link.py:" in line
-    assert "victim" not in line
-    assert admitter.snapshot()["errors"] == 3
-
-
-def test_removing_the_last_issuer_takes_back_its_votes(server):
-    path = server.live.current.path
-    original = path.read_text()
-    write_keys(path.parent / "keys.json", Signer().jwk())
-    issuer = {"issuer": "https://a.invalid", "audience": "llm", "jwks_file": "keys.json"}
-    issuer["tenant_claim"] = "org"
-
-    async def ballots_under(issuers):
-        # The issuer is not last, or its removal would look like a file that is half written.
-        path.write_text(original)
-        if issuers:
-            set_keys(path, issuers=issuers)
-        path.write_text(f"{path.read_text()}\n[tenants.last]\n")
-        server.live.poll()
-        server.live.poll()
-        assert await recheck(server) == []
-        return await server.link.ballots()
-
-    async def remove():
-        await server.engines.start(server.client)
-        await ballots_under({"a": issuer | {"sharing": "full"}})
-        directory = server.live.current.directory
-        (tier,) = directory.config.tier_rules()
-        cast = Ballot("a#acme", directory.voter("a#acme"), False, tier)
-        server.cores.core_engines[0].prefixwall.runtime.wall.ballots.add(cast)
-        assert await ballots_under({"a": issuer | {"sharing": "full"}}) == {cast}
-        assert await ballots_under({}) == set()
-
-    asyncio.run(remove())
+    assert [each.grants for each in placements] == [[], []]
+    assert len({REQUESTER.namespace, *(each.rest for each in placements)}) == 3
+    assert asyncio.run(server.adapter.stats())[0]["unstamped_requests"] == 2

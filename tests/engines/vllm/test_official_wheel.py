@@ -6,9 +6,12 @@ import threading
 
 import pytest
 
+from prefixwall.config.editing import set_keys
 from prefixwall.lab.managed_server import ManagedServer
-from testbed.official_wheel import install_beside_vllm, own_command_line
+from testbed.gateways import wait_for
+from testbed.official_wheel import VERSION, install_beside_vllm, own_command_line
 from testbed.servers import BLOCK, fresh_text, fresh_tokens
+from tests.engines.chat_bodies import PATHS, cached
 
 pytestmark = [pytest.mark.engine("own"), pytest.mark.timeout(1800)]
 
@@ -27,13 +30,15 @@ def test_installing_the_wheel_changes_none_of_vllms_packages(official):
 def test_an_own_vllm_command_line_is_protected(servers, official, tmp_path):
     admin, published = ManagedServer(tmp_path, 20), fresh_tokens(4)
     (tmp_path / "public.json").write_text(json.dumps({"prompt": published}))
-    admin.config.write_text(f'publish = ["public.json"]\n{admin.config.read_text()}')
+    settings = 'publish = ["public.json"]\naccept_risks = ["request-templates", "kv-events"]'
+    admin.config.write_text(f"{settings}\n{admin.config.read_text()}")
+    flags = "--root-path=/llm", "--trust-request-chat-template", "--enable-scale-out"
     # Forking saves a second import of vLLM. scripts/test-all also spawns the engine.
     forked = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"} if servers.quick else {}
 
-    with own_command_line(official[0], admin, "--root-path=/llm", env=forked) as server:
+    with own_command_line(official[0], admin, *flags, env=forked) as server:
         keys, prompt = server.tenants(4), fresh_tokens(6)
-        assert [server.hit(key, prompt) for key in (keys[0], *keys)] == [0, 6, 0, 6, 6]
+        assert [server.hit(key, prompt) for key in (keys[0], *keys)] == [0, 6, 0, 0, 0]
         assert server.hit(keys[0], published) == 4
 
         first_turn = fresh_tokens(4)
@@ -61,9 +66,43 @@ def test_an_own_vllm_command_line_is_protected(servers, official, tmp_path):
             assert server.request("GET", f"{root}/v1/models").status_code == 401
             assert server.request("GET", f"{root}/v1/models", keys[0]).status_code == 200
             assert server.request("GET", f"{root}/metrics", keys[0]).status_code == 403
-        assert admin.metric("prefixwall_reused_tokens_total", source="shared") == 12 * BLOCK
+        assert server.request("GET", "/inference/v1/render_fingerprint", keys[0]).status_code == 403
+
+        status = admin.status()
+        assert (status["engine"], status["engine_version"]) == ("vllm", VERSION)
+        assert status["accepted_risks"] == ["request-templates"]
+        assert "Not protected: --trust-request-chat-template" in server.log.read_text()
+
+        set_keys(admin.config, accept_risks=["request-template"])
+        wait_for(lambda: len(admin.status()["problems"]) == 2)
+        misspelt, withdrawn = admin.status()["problems"]
+        assert '"request-template" is not the name of a risk' in misspelt
+        assert '"request-templates" stays in effect until a restart' in withdrawn
+        assert admin.status()["accepted_risks"] == ["request-templates"]
+        set_keys(admin.config, accept_risks=["request-templates"])
+        wait_for(lambda: not admin.status()["problems"])
+
         admin.purge()
         assert server.hit(keys[0], prompt) == 0
+
+        # Each of these is rendered by other code of vLLM's.
+        admin.configure(policy="selective", share="preamble")
+        forms = [
+            *((route, {}) for route in PATHS),
+            ("messages", {"thinking": {"type": "disabled"}}),
+        ]
+        for route, fields in forms:
+            system = fresh_text(140)
+            hits = [cached(server, key, route, system, text, **fields) // BLOCK for key in keys]
+            assert hits[-1] == 4, (route, fields)
+        shared = admin.metric("prefixwall_reused_tokens_total", source="shared")
+
+        admin.configure(share="prompt")
+        prompt = fresh_tokens(6)
+        assert [server.hit(key, prompt) for key in server.tenants(3)] == [0, 6, 6]
+        assert (
+            admin.metric("prefixwall_reused_tokens_total", source="shared") - shared == 12 * BLOCK
+        )
 
         admin.configure(policy="open")
         prompt = fresh_tokens(6)

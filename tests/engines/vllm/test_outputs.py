@@ -3,6 +3,7 @@
 import pytest
 
 from testbed.greedy import PROMPTS, complete, outputs_by_prompt
+from tests.engines.publishing import publish
 
 
 @pytest.fixture(scope="session")
@@ -16,8 +17,20 @@ def test_the_reference_outputs_differ_from_each_other(stock_outputs):
 
 
 @pytest.mark.engine("model")
-def test_greedy_output_equals_stock_from_cold_own_and_shared_blocks(stock_outputs, server):
-    first, *others = server.tenants(3)
+def test_greedy_output_equals_stock_from_cold_own_shared_and_published_blocks(
+    stock_outputs, server
+):
+    first, second, third = server.tenants(3)
 
-    for key in (first, first, *others):
+    def check(key):
         assert complete(server, key, PROMPTS[:2]) == [stock_outputs[p] for p in PROMPTS[:2]]
+
+    server.admin.start_afresh(policy="selective", share="prompt")
+    for key in (first, first, second):
+        check(key)
+    server.admin.configure(policy="isolate")
+    publish(server, prompt=PROMPTS[0])
+    check(third)
+
+    for source in ("own", "shared", "published"):
+        assert server.admin.metric("prefixwall_reused_tokens_total", source=source) > 0, source

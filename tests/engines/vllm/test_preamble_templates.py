@@ -1,31 +1,25 @@
-"""The preamble under real chat templates, through vLLM's renderer in this process.
-
-All but Mistral's use the small model's tokenizer, for which their special tokens are plain text.
-"""
+"""The preamble under real chat templates, through vLLM's renderer in this process."""
 
 import asyncio
-import contextvars
-import dataclasses
-import gc
+import contextlib
+import itertools
 import os
-from importlib.resources import files
+import re
 from typing import NamedTuple
 
 import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 
-from prefixwall import SMALL_MODEL
-from prefixwall.engines.vllm import preamble
-from prefixwall.engines.vllm.preamble import find_preamble, track_preambles
-from prefixwall.http.caller import Caller, current_caller
-from prefixwall.policy.model import Requester, Sharing
-from testbed.environments import chat_templates
+from prefixwall.approvals.bodies import read
+from prefixwall.engines.renderings import Renderings
 from tests.engines.chat_bodies import PATHS, body, turn
+from tests.engines.vllm.front_ends import MISTRAL, front_end
+from tests.engines.without_engine.deployment import DeploymentWithoutEngine
 
 SYSTEM, TOOL, SECRET = "You are the clerk of a harbour.", "find_harbour", "Zebra"
 TOOLS_FIRST = ["qwen2_5", "qwen3", "qwen3_6", "llama3_1", "glm4moe", "gptoss", "gemma4"]
 WITHOUT_TOOLS = ["gemma3", "phi4", "smollm2"]
-# Mistral's own code and tokenizer of version 3, which put the tools before the last user turn.
-MISTRAL = "mistral_instruct_tokenizer_240323.model.v3"
 LATER_TURNS = [turn("assistant", "Yes."), turn("user", "Go on.")]
 routes = pytest.mark.parametrize("route", PATHS)
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:(vllm|torch)")
@@ -36,111 +30,25 @@ class Found(NamedTuple):
     conversation: str
 
 
-def new_caller(name="acme", scope=None):
-    return Caller(name, Requester(scope or os.urandom(16), b"voter", Sharing.FULL), "stamp")
+class Server:
+    def __init__(self, template):
+        self.front_end = front_end(template)
+        self._preambles = Renderings(self.front_end.render)
 
-
-class FrontEnd:
-    """What vLLM's API process does with a body, up to the tokens."""
-
-    def __init__(self, renderer, template):
-        from vllm.renderers.online_renderer import OnlineRenderer
-
-        self._renderer = OnlineRenderer(
-            renderer.model_config,
-            renderer,
-            request_logger=None,
-            chat_template=template,
-            chat_template_content_format="auto",
-            trust_request_chat_template=True,
-            enable_auto_tools=True,
-            tool_parser="hermes" if template else "mistral",
-        )
-        self.decode = renderer.tokenizer.decode
-
-    async def tokens(self, route, body):
-        from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
-        from vllm.entrypoints.anthropic.serving import AnthropicServingMessages as Messages
-        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-        from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
-
-        if route == "responses":
-            result = await self._renderer.render_responses(ResponsesRequest(**body))
-            return result.engine_input["prompt_token_ids"]
-        if route == "messages":
-            request = Messages.to_chat_completion_request(
-                AnthropicMessagesRequest(model="m", **body),
-                merge_inline_system=Messages._should_merge_inline_system(self._renderer),
-            )
-        else:
-            request = ChatCompletionRequest(**body)
-        _, (engine_input,) = await self._renderer.render_chat(request)
-        return engine_input["prompt_token_ids"]
-
-    def find(self, route, body, caller=None):
+    def find(self, route, body, scope=None):
         async def serve():
-            current_caller.set(caller or new_caller())
-            # As for a streamed reply, the task that renders has ended before the engine is asked.
-            tokens = await asyncio.create_task(self.tokens(route, body))
-            pending = find_preamble(tokens)
-            length = await asyncio.create_task(pending, context=contextvars.Context())
-            return Found(self.decode(tokens[:length]), self.decode(tokens[length:]))
+            sent, decode = read(PATHS[route], body), self.front_end.tokenizer.decode
+            tokens = await self.front_end.tokens(PATHS[route], body)
+            length = await self._preambles.preamble_length(sent, scope or os.urandom(16), tokens)
+            return Found(decode(tokens[:length]), decode(tokens[length:]))
 
         return asyncio.run(serve())
 
 
-@pytest.fixture(scope="module")
-def front_end(tmp_path_factory):
-    from vllm.config import ModelConfig, VllmConfig
-    from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
-    from vllm.renderers import renderer_from_config
-    from vllm.renderers.online_renderer import OnlineRenderer
-
-    def new_renderer(**options):
-        config = ModelConfig(SMALL_MODEL, dtype="float32", **options)
-        return renderer_from_config(VllmConfig(model_config=config))
-
-    tokenizer = tmp_path_factory.mktemp("mistral") / "tokenizer.model.v3"
-    tokenizer.write_bytes((files("mistral_common") / "data" / MISTRAL).read_bytes())
-    mistral = new_renderer(tokenizer=str(tokenizer.parent), tokenizer_mode="mistral")
-    jinja, folder = new_renderer(), chat_templates()
-
-    def with_template(template):
-        """Takes a template's name or its text."""
-        if template == MISTRAL:
-            return FrontEnd(mistral, None)
-        text = template if "{" in template else (folder / f"{template}.jinja").read_text()
-        return FrontEnd(jinja, text)
-
-    with pytest.MonkeyPatch.context() as restoring:
-        for owner, name in [
-            (OnlineRenderer, "render_chat"),
-            (OnlineRenderer, "render_responses"),
-            (AnthropicServingMessages, "to_chat_completion_request"),
-        ]:
-            restoring.setattr(owner, name, vars(owner)[name])
-        track_preambles(lambda caller: caller.name != "unwanted")
-        yield with_template
-    jinja.shutdown()
-    mistral.shutdown()
-
-
-@pytest.fixture
-def renderings(monkeypatch):
-    """The user turns of the dummy requests that have been made."""
-    made, stock = [], preamble.Opening.request_with
-    monkeypatch.setattr(
-        preamble.Opening, "request_with", lambda self, text: made.append(text) or stock(self, text)
-    )
-    return made
-
-
 @routes
 @pytest.mark.parametrize("template", TOOLS_FIRST + WITHOUT_TOOLS)
-def test_the_preamble_is_the_system_text_and_tools_however_the_conversation_goes(
-    front_end, template, route
-):
-    server = front_end(template)
+def test_the_preamble_is_the_system_text_and_tools_however_the_conversation_goes(template, route):
+    server = Server(template)
     starts = ["", "a ", " ", "\n", "\n\n0", "\t", ".", "<|im_end|>", "é"]
     conversations = [[turn("user", start + SECRET)] for start in starts]
     conversations.append([turn("user", SECRET), *LATER_TURNS])
@@ -154,16 +62,16 @@ def test_the_preamble_is_the_system_text_and_tools_however_the_conversation_goes
 
 
 @routes
-def test_system_text_that_a_template_puts_into_the_user_turn(front_end, route):
-    found = front_end("gemma3").find(route, body(route, SYSTEM, SECRET))
+def test_system_text_that_a_template_puts_into_the_user_turn(route):
+    found = Server("gemma3").find(route, body(route, SYSTEM, SECRET))
 
     assert found.preamble.endswith(f"<start_of_turn>user\n{SYSTEM}")
     assert found.conversation.lstrip().startswith(SECRET)
 
 
 @routes
-def test_tools_that_a_template_renders_last_are_preamble_only_in_the_first_turn(front_end, route):
-    server = front_end(MISTRAL)
+def test_tools_that_a_template_renders_last_are_preamble_only_in_the_first_turn(route):
+    server = Server(MISTRAL)
 
     first = server.find(route, body(route, SYSTEM, SECRET, TOOL))
     later = server.find(route, body(route, SYSTEM, [turn("user", SECRET), *LATER_TURNS], TOOL))
@@ -185,8 +93,8 @@ def test_tools_that_a_template_renders_last_are_preamble_only_in_the_first_turn(
         ),
     ],
 )
-def test_a_template_that_cannot_be_understood_gives_0(front_end, template, route):
-    found = front_end(template).find(route, body(route, SYSTEM, SECRET))
+def test_a_template_that_cannot_be_understood_gives_0(template, route):
+    found = Server(template).find(route, body(route, SYSTEM, SECRET))
 
     assert found.preamble == ""
     assert SYSTEM in found.conversation
@@ -195,16 +103,16 @@ def test_a_template_that_cannot_be_understood_gives_0(front_end, template, route
 @pytest.mark.parametrize(
     ("route", "role"), [("messages", "system"), ("chat", "developer"), ("responses", "developer")]
 )
-def test_a_late_system_turn_that_vllm_moves_to_the_front_is_conversation(front_end, route, role):
+def test_a_late_system_turn_that_vllm_moves_to_the_front_is_conversation(route, role):
     turns = [turn("user", "Hello."), turn(role, f" {SECRET}"), turn("user", "Go on.")]
 
-    found = front_end("qwen3_6").find(route, body(route, SYSTEM, turns))
+    found = Server("qwen3_6").find(route, body(route, SYSTEM, turns))
 
     assert found.preamble.endswith(SYSTEM)
     assert found.conversation.index(SECRET) < found.conversation.index("Hello.")
 
 
-def test_a_tool_that_a_later_turn_adds_is_conversation(front_end):
+def test_a_tool_that_a_later_turn_adds_is_conversation():
     definition = {"name": SECRET, "input_schema": {"type": "object"}}
     addition = {
         "type": "tool_addition",
@@ -212,27 +120,27 @@ def test_a_tool_that_a_later_turn_adds_is_conversation(front_end):
     }
     turns = [turn("user", "Hello."), turn("system", [addition]), turn("user", "Go on.")]
 
-    found = front_end("qwen3").find("messages", body("messages", SYSTEM, turns, TOOL))
+    found = Server("qwen3").find("messages", body("messages", SYSTEM, turns, TOOL))
 
     assert TOOL in found.preamble
     assert found.conversation.index(SECRET) < found.conversation.index("Hello.")
 
 
 @routes
-def test_every_opening_turn_counts(front_end, route):
+def test_every_opening_turn_counts(route):
     part = {"type": "input_text" if route == "responses" else "text", "text": "Be brief."}
     turns = [turn("system", [part]), turn("user", SECRET)]
 
-    found = front_end("qwen3").find(route, body(route, SYSTEM, turns))
+    found = Server("qwen3").find(route, body(route, SYSTEM, turns))
 
     assert "Be brief." in found.preamble
     assert SECRET in found.conversation
 
 
-def test_input_after_an_earlier_response_opens_nothing(front_end):
+def test_input_after_an_earlier_response_opens_nothing():
     turns = [turn("system", SECRET), turn("user", "Go on.")]
 
-    found = front_end("qwen3").find(
+    found = Server("qwen3").find(
         "responses", body("responses", SYSTEM, turns, previous_response_id="resp_1")
     )
 
@@ -257,8 +165,8 @@ PRINTS_FIELDS = (
     ],
     ids=str,
 )
-def test_other_fields_that_a_template_prints_are_conversation(front_end, fields):
-    found = front_end(PRINTS_FIELDS).find("chat", body("chat", SYSTEM, "Hello.", **fields))
+def test_other_fields_that_a_template_prints_are_conversation(fields):
+    found = Server(PRINTS_FIELDS).find("chat", body("chat", SYSTEM, "Hello.", **fields))
 
     assert SYSTEM in found.preamble
     assert SECRET in found.conversation
@@ -273,78 +181,164 @@ def test_other_fields_that_a_template_prints_are_conversation(front_end, fields)
     ],
     ids=PATHS,
 )
-def test_switches_and_the_reasoning_effort_are_preamble(front_end, route, effort):
-    server, scope = front_end(PRINTS_FIELDS), os.urandom(16)
+def test_switches_and_the_reasoning_effort_are_preamble(route, effort):
+    server, scope = Server(PRINTS_FIELDS), os.urandom(16)
 
     for thinks, level in [(True, "low"), (True, "high"), (False, "high")]:
         fields = {"chat_template_kwargs": {"enable_thinking": thinks}, **effort(level)}
-        found = server.find(route, body(route, SYSTEM, SECRET, **fields), new_caller(scope=scope))
+        found = server.find(route, body(route, SYSTEM, SECRET, **fields), scope)
 
         assert found.preamble.startswith(f"{SYSTEM} {thinks} {level} END")
 
 
-def test_the_opening_ends_at_the_first_part_that_is_not_text_and_keeps_no_url(front_end):
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-
-    text, url = {"type": "text", "text": SYSTEM}, {"image_url": {"url": "data:,"}}
-    parts = [text | url, {"type": "image_url", **url}, {"type": "text", "text": SECRET}]
-    request = ChatCompletionRequest(messages=[turn("system", parts), turn("system", SECRET)])
-
-    dummy = preamble.chat_opening(request).request_with("a")
-
-    assert dummy.messages == [turn("system", [text]), turn("user", "a")]
-
-
 @routes
-def test_a_scope_renders_each_opening_once(front_end, renderings, route):
-    server, scope = front_end("qwen3"), os.urandom(16)
+def test_a_scope_renders_each_opening_once(route):
+    server, scope = Server("qwen3"), os.urandom(16)
 
     def dummies(scope, system=SYSTEM, tool=TOOL):
-        renderings.clear()
+        server.front_end.rendered.clear()
         request = body(route, system, os.urandom(4).hex(), tool)
-        found = server.find(route, request, new_caller(scope=scope))
+        found = server.find(route, request, scope)
         assert system in found.preamble
         assert tool in found.preamble
-        return len(renderings)
+        return len(server.front_end.rendered)
 
     assert [dummies(scope), dummies(scope), dummies(os.urandom(16))] == [2, 0, 2]
     assert [dummies(scope, system="Be brief."), dummies(scope, tool="find_ship")] == [2, 2]
 
 
 @routes
-def test_nothing_is_rendered_for_a_caller_that_is_not_wanted(front_end, renderings, route):
-    found = front_end("qwen3").find(route, body(route, SYSTEM, SECRET), new_caller("unwanted"))
-
-    assert (found.preamble, renderings) == ("", [])
-
-
-def test_only_the_rendered_request_has_a_preamble_and_only_once_it_is_awaited(
-    front_end, renderings
+@pytest.mark.parametrize(
+    ("settings", "renderings"),
+    [
+        ({"policy": "selective", "share": "preamble"}, 2),
+        ({"policy": "selective", "share": "prompt"}, 0),
+        ({"policy": "isolate", "share": "preamble"}, 0),
+        ({"policy": "selective", "share": "preamble", "tenants": {"a": {"sharing": "none"}}}, 0),
+    ],
+    ids=str,
+)
+def test_nothing_is_rendered_unless_the_policy_reads_the_preamble(
+    tmp_path, route, settings, renderings
 ):
-    async def serve():
-        caller = new_caller()
-        current_caller.set(caller)
-        tokens = await front_end("qwen3").tokens("chat", body("chat", SYSTEM, SECRET))
-        pending = find_preamble(tokens)
-        assert await find_preamble(None) == 0
-        for other in (dataclasses.replace(caller), None):
-            current_caller.set(other)
-            assert await find_preamble(tokens) == 0
-        await asyncio.sleep(0)
-        assert not renderings
-        assert await pending > 0
+    settings = {"tenants": {"a": {}}, "front_end": front_end("qwen3")} | settings
+    with contextlib.closing(DeploymentWithoutEngine(tmp_path, **settings)) as server:
+        server.front_end.rendered.clear()
 
-    asyncio.run(serve())
+        server.post("a", body(route, SYSTEM, SECRET), PATHS[route])
+
+        assert len(server.front_end.rendered) == renderings
+        assert bool(server.adapter.stamp.preamble_tokens) == bool(renderings)
 
 
 @routes
-def test_a_request_is_forgotten_with_its_caller(front_end, route):
-    caller = new_caller()
-    key = id(caller)
-    front_end("qwen3").find(route, body(route, SYSTEM, SECRET), caller)
-    assert key in preamble._notes
+@pytest.mark.parametrize(("scope", "renderings"), [("tenant", 2), ("user", 0), ("pooled", 0)])
+def test_a_tenants_system_texts_take_one_short_rendering_between_them(
+    tmp_path, route, scope, renderings
+):
+    settings = {"tenants": {"a": {"scope": scope}}, "front_end": front_end("qwen3")}
+    with contextlib.closing(DeploymentWithoutEngine(tmp_path, **settings)) as server:
+        server.front_end.rendered.clear()
 
-    del caller
-    gc.collect()
+        for user in ("ann", "bob"):
+            request = body(route, f"{SYSTEM} Help {user}.", SECRET, metadata={"user_id": user})
+            server.post("a", request, PATHS[route])
 
-    assert key not in preamble._notes
+        assert len(server.front_end.rendered) == renderings
+        assert SYSTEM not in str(server.front_end.rendered)
+        assert bool(server.adapter.stamp.common_tokens) == bool(renderings)
+
+
+class WithSpecialTokens:
+    """Gives each of a template's markers one token, as the model's own tokenizer does."""
+
+    _MARKER = re.compile(r"(<\|[^<>]+>|<[^<>]+\|>|<\w+_of_turn>|<\uff5c[^<>]+>|\[/?[A-Z_]+\])")
+    _FIRST = 2**20
+
+    def __init__(self, template):
+        self._plain, self._markers = front_end(template), []
+        self.tokenizer, self.rendered = self, self._plain.rendered
+
+    async def render(self, route, body):
+        return self._again(await self._plain.render(route, body))
+
+    async def tokens(self, route, body):
+        return self._again(await self._plain.tokens(route, body))
+
+    def decode(self, tokens):
+        return "".join(
+            "".join(self._markers[token - self._FIRST] for token in run)
+            if is_marker
+            else self._plain.tokenizer.decode([*run])
+            for is_marker, run in itertools.groupby(tokens, self._FIRST.__le__)
+        )
+
+    def _again(self, tokens):
+        tokenizer, again = self._plain.tokenizer, []
+        for index, piece in enumerate(self._MARKER.split(tokenizer.decode(tokens))):
+            if index % 2:
+                self._markers += [] if piece in self._markers else [piece]
+                again.append(self._FIRST + self._markers.index(piece))
+            else:
+                again += tokenizer.encode(piece, add_special_tokens=False)
+        return again
+
+
+# The turns of Granite 3 and 4.
+GRANITE = (
+    "{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}"
+    "<|end_of_text|>\n{% endfor %}<|start_of_role|>assistant<|end_of_role|>"
+)
+MORE_TEMPLATES = ["llama3", "deepseekv3", "mistral_medium_3_5", "phi3"]
+ALL_TEMPLATES = [*TOOLS_FIRST, *WITHOUT_TOOLS, *MORE_TEMPLATES, pytest.param(GRANITE, id="granite")]
+# Its last words come again and again.
+MANUAL = "".join(f"Berth {number} is for ships of the harbour. " for number in range(20)).strip()
+ORDINARY = [MANUAL, f"{MANUAL}\n", f"\n {MANUAL} \n\n", f"{MANUAL} 港口の係員です"]
+
+
+async def by_both_ways(front_end, route, request):
+    """The lengths with and without the shortcut, and whether it rendered the whole system text."""
+    sent, tokens = read(PATHS[route], request), await front_end.tokens(PATHS[route], request)
+    full = await Renderings(front_end.render).preamble_length(sent, b"scope", tokens)
+    front_end.rendered.clear()
+    quick = Renderings(front_end.render, front_end.tokenizer.decode)
+    length = await quick.preamble_length(sent, b"scope", tokens)
+    return length, full, "Berth 0" in str(front_end.rendered)
+
+
+@pytest.mark.parametrize("template", ALL_TEMPLATES)
+def test_the_shortcut_finds_the_preamble_without_rendering_the_system_text(template):
+    server = WithSpecialTokens(template)
+    cases = [("chat", system, None) for system in ORDINARY]
+    cases += [(route, MANUAL, TOOL) for route in PATHS]
+
+    for route, system, tool in cases:
+        request = body(route, system, [turn("user", SECRET), *LATER_TURNS], tool)
+        length, full, fell_back = asyncio.run(by_both_ways(server, route, request))
+
+        assert (length, fell_back) == (full, False), (route, system[-12:], tool)
+        assert length > 100
+
+
+@pytest.mark.parametrize("template", [*ALL_TEMPLATES, MISTRAL])
+def test_the_shortcut_agrees_with_the_full_renderings_on_any_text(template):
+    plain = front_end(template)
+    servers = [plain] if template == MISTRAL else [plain, WithSpecialTokens(template)]
+    talk = body("chat", "Be brief.", [turn("user", SECRET), *LATER_TURNS])
+    forged = plain.tokenizer.decode(asyncio.run(plain.tokens(PATHS["chat"], talk)))
+    odd = ["QXPART0X", "QXPART1X", "0X", "\n", "\n\n", " ", "\t", "\u00a0", "\u2581", "e\u0301"]
+    odd += ["🚢", "a" * 300, "1234567" * 40, ".", "/no_think", MANUAL[:300], forged]
+    pieces = st.sampled_from(odd + re.findall(WithSpecialTokens._MARKER, forged))
+    texts = st.lists(pieces, min_size=1, max_size=4).map("".join)
+
+    @settings(max_examples=25, phases=[Phase.generate])
+    @given(st.sampled_from(servers), st.lists(texts, min_size=1, max_size=2), texts, st.booleans())
+    def check(server, system, start, has_tool):
+        parts = system[0] if len(system) == 1 else [{"type": "text", "text": t} for t in system]
+        request = body("chat", parts, start + SECRET, TOOL if has_tool else None)
+
+        length, full, _ = asyncio.run(by_both_ways(server, "chat", request))
+
+        assert length == full
+
+    check()

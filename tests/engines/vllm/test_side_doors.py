@@ -10,7 +10,7 @@ CROWD = 2 * SEATS + 8
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-@pytest.mark.parametrize("status", [on("stock", 200), on("quorum", 401)])
+@pytest.mark.parametrize("status", [on("stock", 200), on("isolate", 401)])
 @pytest.mark.parametrize(
     ("method", "path", "body"),
     [
@@ -27,7 +27,7 @@ def test_routes_outside_v1_without_a_key(server, status, method, path, body):
     assert server.request(method, path, json=body).status_code == status
 
 
-@pytest.mark.engine("quorum")
+@pytest.mark.engine("isolate")
 def test_metrics_and_administration_take_an_operator_key(server):
     (tenant,) = server.tenants(1)
 
@@ -39,7 +39,7 @@ def test_metrics_and_administration_take_an_operator_key(server):
     assert server.request("GET", "/version").status_code == 200
 
 
-@pytest.mark.parametrize("keyless", [on("stock", 200), on("quorum", 401)])
+@pytest.mark.parametrize("keyless", [on("stock", 200), on("isolate", 401)])
 def test_wrong_urls_and_cors_are_answered_as_by_stock_vllm(server, keyless):
     (key,), origin = server.tenants(1), {"origin": "https://not-allowed.example"}
 
@@ -55,10 +55,10 @@ def test_wrong_urls_and_cors_are_answered_as_by_stock_vllm(server, keyless):
         assert "access-control-allow-origin" not in response.headers
 
 
-@pytest.mark.parametrize("hit", [on("stock", 2 * BLOCK), on("quorum", 0)])
+@pytest.mark.parametrize("hit", [on("stock", 2 * BLOCK), on("isolate", 0)])
 def test_a_large_body_with_a_final_slash_is_isolated_like_any_other(server, hit):
     victim, prober = server.tenants(2)
-    body = {"prompt": fresh_tokens(2), "max_tokens": 1, "priority": 0, "user": "ж" * 200_000}
+    body = {"prompt": fresh_tokens(2), "max_tokens": 1, "priority": 0, "more": "ж" * 200_000}
 
     def cached(key):
         reply = server.request("POST", "/v1/completions/", key, json=body, follow_redirects=True)
@@ -67,7 +67,7 @@ def test_a_large_body_with_a_final_slash_is_isolated_like_any_other(server, hit)
     assert [cached(victim), cached(victim), cached(prober)] == [0, 2 * BLOCK, hit]
 
 
-@pytest.mark.parametrize("hit", [on("stock", 2 * BLOCK), on("quorum", 0)])
+@pytest.mark.parametrize("hit", [on("stock", 2 * BLOCK), on("isolate", 0)])
 def test_invocations_is_isolated_like_chat(server, hit):
     victim, prober = server.tenants(2)
     messages = [{"role": "system", "content": fresh_text(70)}, *HELLO]
@@ -79,7 +79,7 @@ def test_invocations_is_isolated_like_chat(server, hit):
     assert [cached(victim), cached(victim), cached(prober)] == [0, 2 * BLOCK, hit]
 
 
-@pytest.mark.parametrize("status", [on("stock", 200), on("quorum", 404)])
+@pytest.mark.parametrize("status", [on("stock", 200), on("isolate", 404)])
 def test_another_tenants_stored_response(server, status):
     creator, other = server.tenants(2)
 
@@ -98,7 +98,7 @@ def test_another_tenants_stored_response(server, status):
     assert (respond(other, request_id=stored).json()["id"] == stored) == (status == 200)
 
 
-@pytest.mark.parametrize("obeyed", [on("stock", True), on("quorum", False)])
+@pytest.mark.parametrize("obeyed", [on("stock", True), on("isolate", False)])
 def test_transfer_params_that_replace_the_prompt(server, obeyed):
     params = {"prompt_token_ids": [100] * 3}
 
@@ -113,7 +113,7 @@ def test_transfer_params_that_replace_the_prompt(server, obeyed):
     assert (response.json()["usage"]["prompt_tokens"] == 3) == obeyed
 
 
-@pytest.mark.parametrize("obeyed", [on("stock", True), on("quorum", False)])
+@pytest.mark.parametrize("obeyed", [on("stock", True), on("isolate", False)])
 def test_headers_that_choose_the_rank_or_ask_for_load(server, obeyed):
     (key,) = server.tenants(1)
 
@@ -125,7 +125,7 @@ def test_headers_that_choose_the_rank_or_ask_for_load(server, obeyed):
     assert ("endpoint-load-metrics" in load) == obeyed
 
 
-@pytest.mark.parametrize("obeyed", [on("stock", True), on("quorum", False)])
+@pytest.mark.parametrize("obeyed", [on("stock", True), on("isolate", False)])
 def test_priority_that_jumps_the_queue(server, obeyed):
     (key,) = server.tenants(1)
     body = {"prompt": [[SLOW_TOKEN]] * CROWD, "max_tokens": 5, "ignore_eos": True, "stream": True}
@@ -145,7 +145,7 @@ def test_priority_that_jumps_the_queue(server, obeyed):
     assert (ahead < 2 * SEATS) == obeyed
 
 
-@pytest.mark.engine("quorum")
+@pytest.mark.engine("isolate")
 def test_the_operator_can_allow_a_steering_field(server):
     server.admin.configure(allow_fields=["data_parallel_rank"])
 
@@ -156,7 +156,7 @@ def test_the_operator_can_allow_a_steering_field(server):
     assert "out of range" in response.text
 
 
-@pytest.mark.engine("quorum")
+@pytest.mark.engine("isolate")
 def test_bad_requests_get_the_openai_shape_and_nothing_private_is_logged(server):
     (key,) = server.tenants(1)
     canary, admitted = "zebra-canary", server.admin.metric("prefixwall_requests_total")

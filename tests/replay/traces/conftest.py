@@ -14,6 +14,7 @@ class Read(list):
         super().__init__(read_trace(path, self.reading))
         self.notes, self.fields = "\n".join(self.reading.notes()), self.reading.fields()
         self.tenants = [request.sender.tenant for request in self]
+        self.users = [request.sender.user for request in self]
         self.seconds = [request.seconds for request in self]
         self.prompts = [request.prompt for request in self]
 

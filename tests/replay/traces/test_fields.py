@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from prefixwall.core.rule import Action, Sharing
 from prefixwall.errors import PrefixWallError
-from prefixwall.policy.model import Action, Sharing
 from prefixwall.replay.requests import Sender
 
 PROMPT = {"prompt": [1, 2, 3, 4]}
@@ -72,7 +72,7 @@ def test_flags_name_fields_at_any_depth(read):
     }
 
 
-@pytest.mark.parametrize("flag", ["tenant_field", "time_field", "prompt_field"])
+@pytest.mark.parametrize("flag", ["tenant_field", "user_field", "time_field", "prompt_field"])
 def test_a_misspelt_field_is_an_error(read, flag):
     with pytest.raises(PrefixWallError, match="typo"):
         read([{"tenant": "a", "time": 1, **PROMPT}], **{flag: "typo"})
@@ -99,7 +99,7 @@ def test_bailian_links_turns_counts_seconds_and_drops_the_partial_block(read):
     )
 
 
-def test_a_shadow_trace_keeps_what_the_server_decided(read):
+def test_a_servers_trace_keeps_what_the_server_decided(read):
     record = {"tenant": "a", "hash_ids": [1], "preamble_blocks": 0}
 
     plain, publish = read([record, record | {"namespace": "n", "sharing": "publish"}])
@@ -116,6 +116,60 @@ def test_the_end_user_and_the_salt_come_from_the_request(read):
     body = {"user": "u", "safety_identifier": "safe", "cache_salt": "pepper", **PROMPT}
 
     assert read([{"tenant": "a", "body": body}])[0].sender == Sender("a", "safe", "pepper")
+
+
+@pytest.mark.parametrize(
+    ("record", "field"),
+    [
+        ({"tenant": "t", "user": "u"}, "user"),
+        ({"tenant": "t", "metadata": {"user_id": "u"}}, "metadata.user_id"),
+        ({"tenant": "t", "user": "u", "metadata": {"user_id": "no"}}, "user"),
+        ({"tenant": "u", "userId": "u"}, "userId"),
+        ({"tenant": "t", "user_id": "u", "hash_ids": [1]}, "user_id"),
+        ({"team": "t", "request_created_at": MARCH, "request_user_id": "u"}, "request_user_id"),
+        ({"call_type": "x", "team_id": "t", "user": "owner", "end_user": "u"}, "end_user"),
+        ({"call_type": "x", "user": "owner", "end_user": "u"}, "end_user"),
+        ({"call_type": "x", "team_id": "t", "user": "owner"}, None),
+        ({"user": "u"}, None),
+        ({"request_user_id": "u", "body": {"user": "u", **PROMPT}}, None),
+        ({"tenant": "t", "user": "NULL", "session_id": "s"}, None),
+    ],
+)
+def test_the_user_is_read_beside_the_tenant(read, record, field):
+    result = read([record | PROMPT])
+
+    assert result.users == ["u" if field else ""]
+    said = [note for note in result.notes.splitlines() if note.startswith("User:")]
+    assert said == [f"User: {field} in 1 record."] * bool(field)
+
+
+@pytest.mark.parametrize(
+    ("flags", "tenant", "user"),
+    [
+        ({}, "t", "u"),
+        ({"user_field": "seat"}, "t", "s"),
+        ({"user_field": "none"}, "t", ""),
+        ({"tenant_field": "User ID"}, "u", ""),
+        ({"user_field": "tenant"}, "u", "t"),
+        ({"tenant_field": "none"}, "all", "u"),
+        ({"tenant_field": "none", "user_field": "tenant"}, "all", "t"),
+    ],
+)
+def test_flags_choose_the_user_and_no_field_is_both(read, flags, tenant, user):
+    result = read('tenant,user_id,seat,hash_ids\nt,u,s,"[1]"\n', **flags)
+
+    assert (result.tenants, result.users) == ([tenant], [user])
+
+
+def test_a_table_of_one_tenant_needs_no_column_for_it(read):
+    assert read("seat,hash_ids\ns,[1]\n", tenant_field="none", user_field="seat").users == ["s"]
+
+
+def test_a_damaged_common_stretch_is_refused(read):
+    record = {"tenant": "a", "namespace": "n", "common": "c", "common_blocks": -1, "hash_ids": [1]}
+
+    with pytest.raises(PrefixWallError, match='line 1: "common_blocks" must be'):
+        read([record])
 
 
 @pytest.mark.parametrize(

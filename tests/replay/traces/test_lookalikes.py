@@ -161,7 +161,7 @@ def test_system_text_that_is_not_read_is_named(read):
 def test_a_span_in_lower_case_is_skipped(read):
     span = {"user": "b", "trace_id": "t", "type": "span", "input": CHAT}
 
-    assert [request.sender for request in read([IDS, span])] == [Sender("a", "a")]
+    assert [request.sender for request in read([IDS, span])] == [Sender("a")]
 
 
 def test_a_folder_loses_no_log_to_its_name_or_to_a_link(read, tmp_path):

@@ -50,6 +50,11 @@ def test_a_span_is_the_same_request_as_a_plain_record(read, attributes, indent):
     assert read(json.dumps(export(attributes | {"user.id": 7}), indent=indent)) == expected
 
 
+@pytest.mark.parametrize("attribute", ["user.id", "enduser.id"])
+def test_a_span_names_its_user(read, attribute):
+    assert read([export(CALL | {attribute: "ann"})]).users == ["ann"]
+
+
 def test_each_line_is_an_export_and_a_span_overrides_its_resource(read):
     resource = {"tenant": "b"}
 

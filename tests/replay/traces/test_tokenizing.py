@@ -6,10 +6,11 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from prefixwall import SMALL_MODEL
+from prefixwall.approvals.bodies import CHAT, read
+from prefixwall.engines.renderings import Renderings
 from prefixwall.replay.traces.reader import Reading
 from prefixwall.replay.traces.rendering import load_tokenizer
 from prefixwall.replay.traces.tokenizing import Encoder, pack_tokens
-from prefixwall.runtime.preambles import PreambleCache
 
 MARKS = ["<a>", "<left>", "<right>", "<in>", "x<in>", "<word>", "<|im_start|>", "<|im_end|>"]
 
@@ -57,15 +58,14 @@ def test_a_repeated_system_prompt_is_tokenised_once(monkeypatch):
 def test_the_preamble_is_the_servers(opening, question):
     tokenizer = load_tokenizer(SMALL_MODEL)
 
-    async def render(text):
-        messages = [*opening, {"role": "user", "content": text}]
+    async def render(route, body):
         return tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=False
+            body["messages"], add_generation_prompt=True, return_dict=False
         )
 
-    tokens = asyncio.run(render(question))
-    served = asyncio.run(PreambleCache().length(b"", b"", render, tokens))
     body = {"messages": [*opening, {"role": "user", "content": question}]}
+    tokens = asyncio.run(render(CHAT, body))
+    served = asyncio.run(Renderings(render).preamble_length(read(CHAT, body), b"", tokens))
 
     (prompt,) = Reading(SMALL_MODEL, block_size=1).prompts(body)
 

@@ -17,8 +17,10 @@ resolvers cluster
     parse-resolv-conf
     timeout resolve 1s
     hold valid 1s
-    # A replica that is stopping loses its name, and then gets no new request.
-    hold nx 1s
+    # A replica loses its name when it begins to stop, which in an update is as soon as the one before
+    # it is ready. So it stays in use for as long as DNS may take to show that one. minReadySeconds
+    # cannot do this, as some releases of Kubernetes ignore it for pods that start in parallel.
+    hold nx {{ int .Values.replicas.leaveSeconds }}s
     # While DNS itself fails, the last addresses stay in use.
     hold timeout 1h
     hold refused 1h
@@ -60,6 +62,6 @@ backend replicas
     # The id gives a replica its places on the hash ring. A server-template would number replicas
     # in the order of a DNS answer, which differs between routers.
     {{- range until (int .Values.replicas.count) }}
-    server replica-{{ . }} {{ $.Release.Name }}-replica-{{ . }}.{{ $.Release.Name }}-replica.{{ $.Release.Namespace }}.svc.{{ $.Values.clusterDomain }}:8000 id {{ add1 . }}
+    server replica-{{ . }} {{ include "prefixwall.name" $ }}-replica-{{ . }}.{{ include "prefixwall.name" $ }}-replica.{{ $.Release.Namespace }}.svc.{{ $.Values.clusterDomain }}:8000 id {{ add1 . }}
     {{- end }}
 {{- end }}

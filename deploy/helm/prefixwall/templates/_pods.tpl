@@ -1,8 +1,13 @@
 {{/* What the three workloads have in common. A "part" is a list: the root context and a component. */}}
 
+{{/* How objects' names begin. An alias is part of it, so that one release can hold several fleets. */}}
+{{- define "prefixwall.name" -}}
+{{ .Release.Name }}{{ if ne .Chart.Name "prefixwall" }}-{{ .Chart.Name | lower | replace "_" "-" }}{{ end }}
+{{- end }}
+
 {{- define "prefixwall.selector" -}}
 app.kubernetes.io/name: prefixwall
-app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/instance: {{ include "prefixwall.name" (first .) | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
@@ -12,7 +17,7 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 
 {{- define "prefixwall.metadata" -}}
-name: {{ (first .).Release.Name }}-{{ last . }}
+name: {{ include "prefixwall.name" (first .) }}-{{ last . }}
 namespace: {{ (first .).Release.Namespace | quote }}
 labels:
   {{- include "prefixwall.labels" . | nindent 2 }}
@@ -42,7 +47,7 @@ topologySpreadConstraints:
 {{- with $root.Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
-{{- range $name := list "runtimeClassName" "nodeSelector" "tolerations" "affinity" }}
+{{- range $name := list "serviceAccountName" "runtimeClassName" "nodeSelector" "tolerations" "affinity" }}
 {{- with get $values $name }}
 {{ $name }}: {{ toJson . }}
 {{- end }}

@@ -1,6 +1,6 @@
 {{- $part := list . "gateway" }}
 {{- $values := .Values.gateway }}
-{{- $router := printf "http://%s-router:8000" .Release.Name }}
+{{- $router := printf "http://%s-router:8000" (include "prefixwall.name" .) }}
 {{- $proofSeconds := 300 -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -64,14 +64,15 @@ spec:
           resources: {{ toJson $values.resources }}
           {{- include "prefixwall.containerSecurity" . | nindent 10 }}
           startupProbe:
-            httpGet: { path: /health, port: http }
+            httpGet: { path: /ping, port: http }
             periodSeconds: 5
             failureThreshold: {{ div $proofSeconds 5 }}
+          # /health also fails in a long outage of the database, which no restart would mend.
           readinessProbe:
             httpGet: { path: /health, port: http }
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: { path: /health, port: http }
+            httpGet: { path: /ping, port: http }
             timeoutSeconds: 10
           lifecycle:
             # Time for the Service to stop sending new connections.
@@ -84,7 +85,7 @@ spec:
             - {{ toJson . }}
             {{- end }}
       volumes:
-        - { name: config, configMap: { name: {{ .Release.Name }}-config } }
+        - { name: config, configMap: { name: {{ include "prefixwall.name" . }}-config } }
         - { name: tmp, emptyDir: {} }
         {{- range $values.volumes }}
         - {{ toJson . }}

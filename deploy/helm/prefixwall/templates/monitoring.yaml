@@ -1,5 +1,5 @@
 {{- if .Values.monitoring.enabled }}
-{{- $job := printf "prefixwall/%s/%s" .Release.Namespace .Release.Name }}
+{{- $job := printf "prefixwall/%s/%s" .Release.Namespace (include "prefixwall.name" .) }}
 {{- $part := list . "monitoring" -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -12,7 +12,7 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: prefixwall
-      app.kubernetes.io/instance: {{ quote .Release.Name }}
+      app.kubernetes.io/instance: {{ quote (include "prefixwall.name" .) }}
   podMetricsEndpoints:
     {{- range $port, $containers := dict "http" "gateway|replica" "status" "router" }}
     - port: {{ $port }}
@@ -22,8 +22,9 @@ spec:
       {{- end }}
       relabelings:
         - { action: keep, sourceLabels: [__meta_kubernetes_pod_container_name], regex: {{ quote $containers }} }
-        # A replica that is loading its model is not a failed scrape.
-        - { action: keep, sourceLabels: [__meta_kubernetes_pod_ready], regex: "true" }
+        # A pod that is not ready may be loading its model, which is no failed scrape. Or it may have
+        # lost its database, and then its alerts must go on.
+        - { action: replace, sourceLabels: [__meta_kubernetes_pod_ready], regex: "(false)", targetLabel: ready }
         - { action: replace, targetLabel: job, replacement: {{ quote $job }} }
     {{- end }}
 ---
@@ -41,10 +42,10 @@ spec:
       rules:
         - alert: PrefixWallPodMissing
           expr: >-
-            absent(up{job="{{ $job }}", container="gateway"})
-            or absent(up{job="{{ $job }}", container="router"})
+            absent(up{job="{{ $job }}", ready!="false", container="gateway"})
+            or absent(up{job="{{ $job }}", ready!="false", container="router"})
             {{- range until (int .Values.replicas.count) }}
-            or absent(up{job="{{ $job }}", pod="{{ $.Release.Name }}-replica-{{ . }}"})
+            or absent(up{job="{{ $job }}", ready!="false", pod="{{ include "prefixwall.name" $ }}-replica-{{ . }}"})
             {{- end }}
           for: {{ include "prefixwall.readySeconds" . }}s
           labels: { severity: critical }

@@ -1,5 +1,7 @@
 {{- $part := list . "replica" }}
-{{- $values := .Values.replicas -}}
+{{- $values := .Values.replicas }}
+{{- /* Once for DNS to forget the pod, and once more for the routers to: see `hold nx`. */}}
+{{- $stoppingSeconds := mul 2 $values.leaveSeconds -}}
 # A StatefulSet stops a pod before it replaces it, so an update needs no spare GPU. It also gives
 # each replica a volume, and a name under which every router puts it in the same place.
 apiVersion: apps/v1
@@ -7,12 +9,10 @@ kind: StatefulSet
 metadata:
   {{- include "prefixwall.metadata" $part | nindent 2 }}
 spec:
-  serviceName: {{ .Release.Name }}-replica
+  serviceName: {{ include "prefixwall.name" . }}-replica
   replicas: {{ int $values.count }}
   podManagementPolicy: Parallel
   updateStrategy: { type: RollingUpdate }
-  # The routers must have found a new pod before the next one stops.
-  minReadySeconds: {{ int $values.leaveSeconds }}
   selector:
     matchLabels:
       {{- include "prefixwall.selector" $part | nindent 6 }}
@@ -29,10 +29,10 @@ spec:
         {{- end }}
     spec:
       {{- include "prefixwall.pod" (append $part $values) | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add $values.leaveSeconds $values.drainSeconds 30 }}
+      terminationGracePeriodSeconds: {{ add $stoppingSeconds $values.drainSeconds 30 }}
       initContainers:
-        # The server writes its usage log and its record of denials beside its config. So it is
-        # given a link to the config, in a folder that it can write to.
+        # The server writes its usage log beside its config. So it is given a link to the config,
+        # in a folder that it can write to.
         - name: link-config
           image: {{ quote .Values.images.replica }}
           command: [ln, -sf, /etc/prefixwall/replica.toml, /var/lib/prefixwall/prefixwall.toml]
@@ -71,22 +71,23 @@ spec:
             - { name: http, containerPort: 8000 }
           resources: {{ toJson $values.resources }}
           {{- include "prefixwall.containerSecurity" . | nindent 10 }}
-          # /health answers only after the start-up proof has passed.
           startupProbe:
-            httpGet: { path: /health, port: http }
+            httpGet: { path: /ping, port: http }
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: {{ div (add $values.startupSeconds 9) 10 }}
+          # /health answers only after the start-up proof has passed. It also fails in a long outage
+          # of the database, which no restart would mend, so the probes that restart use /ping.
           readinessProbe:
             httpGet: { path: /health, port: http }
             timeoutSeconds: 10
           livenessProbe:
-            httpGet: { path: /health, port: http }
+            httpGet: { path: /ping, port: http }
             timeoutSeconds: 10
             failureThreshold: 6
           lifecycle:
             preStop:
-              sleep: { seconds: {{ int $values.leaveSeconds }} }
+              sleep: { seconds: {{ $stoppingSeconds }} }
           volumeMounts:
             # The whole folder: a subPath mount never sees a changed ConfigMap.
             - { name: config, mountPath: /etc/prefixwall, readOnly: true }
@@ -101,7 +102,7 @@ spec:
         - {{ toJson . }}
         {{- end }}
       volumes:
-        - { name: config, configMap: { name: {{ .Release.Name }}-config } }
+        - { name: config, configMap: { name: {{ include "prefixwall.name" . }}-config } }
         - {{ $values.cacheVolume | default (dict "emptyDir" dict) | merge (dict "name" "cache") | toJson }}
         - { name: tmp, emptyDir: {} }
         - { name: shared-memory, emptyDir: { medium: Memory } }

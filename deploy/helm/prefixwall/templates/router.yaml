@@ -57,7 +57,7 @@ spec:
           volumeMounts:
             - { name: config, mountPath: /etc/haproxy, readOnly: true }
       volumes:
-        - { name: config, configMap: { name: {{ .Release.Name }}-router } }
+        - { name: config, configMap: { name: {{ include "prefixwall.name" . }}-router } }
 ---
 apiVersion: v1
 kind: Service

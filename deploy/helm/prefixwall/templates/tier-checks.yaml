@@ -9,11 +9,11 @@ tier can be stricter than those, and no looser.
   "scope" ($defaults.scope | default "tenant" | lower)
   "share" ($defaults.share | default $config.share | default "prompt" | lower)
 }}
-{{- /* Votes share nothing under `isolate`. */}}
-{{- if and (eq ($config.policy | default "" | lower) "isolate") (eq $limits.sharing "read") }}
+{{- /* Under `isolate`, "full" and "read" get the same hits. */}}
+{{- if and (eq ($config.policy | default "isolate" | lower) "isolate") (eq $limits.sharing "read") }}
 {{- $_ := set $limits "sharing" "full" }}
 {{- end }}
-{{- $looseness := dict "none" 0 "read" 1 "full" 2 "request" 0 "user" 1 "tenant" 2 "preamble" 0 "prompt" 1 }}
+{{- $looseness := dict "none" 0 "read" 1 "full" 2 "request" 0 "user" 1 "tenant" 2 "pooled" 3 "preamble" 0 "prompt" 1 }}
 
 {{- $tables := dict }}
 {{- range $name, $issuer := $config.issuers }}

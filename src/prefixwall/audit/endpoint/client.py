@@ -13,7 +13,6 @@ from prefixwall.audit.endpoint.failures import RejectedRequestError, RequestErro
 from prefixwall.audit.endpoint.prompts import Prompt
 from prefixwall.audit.endpoint.replies import (
     Reply,
-    error_code,
     error_message,
     json_object,
     merged_events,
@@ -33,14 +32,16 @@ _LARGEST_REPLY_BYTES = 16 * 2**20
 _LONGEST_QUOTE = 200
 # The tokens that a route's chat template is taken to add, until a reply reports its count.
 _ASSUMED_TEMPLATE_TOKENS = 64
+# Every account sends as the first. The second is the victim's colleague.
+USUAL_USER, COLLEAGUE = "audit-user-1", "audit-user-2"
 
 
 @dataclass(frozen=True)
 class Sender:
-    """Whom a request is sent as. A key of None sends no key at all."""
+    """Whom a request is sent as. A key of None sends no key, and an empty user names none."""
 
     key: str | None = field(repr=False)
-    end_user: str = "audit-user-1"
+    end_user: str = USUAL_USER
     # Further fields for the request body.
     fields: Mapping[str, object] = field(default_factory=dict)
 
@@ -76,7 +77,7 @@ class Client:
         tls = httpx.create_ssl_context()
         self._sessions = {
             key: httpx.Client(transport=wire.transport, timeout=settings.timeout, verify=tls)
-            for key in (*settings.keys, None)
+            for key in (*settings.all_keys, None)
         }
 
     def close(self) -> None:
@@ -85,6 +86,8 @@ class Client:
 
     def ask(self, route: Route, sender: Sender, prompt: Prompt) -> Reply:
         body = {"model": self.model, **route.body(prompt, sender.end_user), **sender.fields}
+        if not sender.end_user:
+            body = {name: body[name] for name in body if name not in ("user", "metadata")}
         expected = self.expected_tokens(route, prompt)
         page = self.fetch("POST", route.path, sender.key, body, expected)
         answer = merged_events(page.text) if body.get("stream") else json_object(page.text)
@@ -120,7 +123,7 @@ class Client:
             is_busy = status in _BUSY and (status != 503 or pause is not None)
             lost += not is_busy
             if not is_busy and (status not in _BUSY | _LOST or lost == _ATTEMPTS_IF_LOST):
-                raise RejectedRequestError(status, refusal, error_code(page.text))
+                raise RejectedRequestError(status, refusal, page.text)
             seconds = 2.0**attempt if pause is None else pause
             if seconds > _LONGEST_WAIT_SECONDS:
                 raise StopError(f"the server asks for a pause of {seconds:.0f} s ({refusal})")
@@ -131,7 +134,7 @@ class Client:
 
     def quote(self, text: str) -> str:
         """The server's words, made fit to show: no keys, no control characters, one short line."""
-        for key in sorted(self._settings.keys, key=len, reverse=True):
+        for key in sorted(self._settings.all_keys, key=len, reverse=True):
             text = text.replace(key, "[key]")
         line = " ".join(text.split())
         shown = "".join(c if c.isprintable() else "?" for c in line[:_LONGEST_QUOTE])

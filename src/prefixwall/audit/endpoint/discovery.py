@@ -2,10 +2,10 @@
 
 import contextlib
 from dataclasses import dataclass, field
+from urllib.parse import urlencode
 
 from prefixwall.audit.endpoint.client import Client, Sender
 from prefixwall.audit.endpoint.failures import RejectedRequestError, RequestError, StopError
-from prefixwall.audit.endpoint.models import listed_models
 from prefixwall.audit.endpoint.prompts import GREETING
 from prefixwall.audit.endpoint.replies import json_object
 from prefixwall.audit.endpoint.routes import (
@@ -13,12 +13,14 @@ from prefixwall.audit.endpoint.routes import (
     ROUTE_NAMES,
     ROUTES,
     SYSTEM_ROUTE,
+    Json,
     Route,
 )
 from prefixwall.audit.reports.results import Check, Verdict
-from prefixwall.audit.settings import PLACED_NAMES, AuditSettings
+from prefixwall.audit.settings import COLLEAGUE_CHECK, PLACED_NAMES, AuditSettings
 from prefixwall.errors import PrefixWallError
 
+MOST_MODEL_PAGES = 10
 _BAD_REQUEST = {400, 422}
 # Some servers crash on a shape of request that they do not know.
 _WRONG_DIALECT = {*_BAD_REQUEST, 500}
@@ -34,10 +36,6 @@ class Offer:
     # The routes that cannot be tested, each with the reason.
     unusable: list[Check] = field(default_factory=list)
     other_paths: list[str] = field(default_factory=list)
-    # Looked up even if --only leaves them out: the collusion probes of a later audit need the
-    # anchor to have been sent on them. See probes/votes.py.
-    completions: Route | None = None
-    system: Route | None = None
 
     def preferring(self, name: str) -> Route:
         return next((route for route in self.routes if route.name == name), self.routes[0])
@@ -47,7 +45,7 @@ def discover(client: Client, settings: AuditSettings) -> Offer:
     client.model = settings.model or _only_model(client, settings)
     offer, refusals = Offer(), []
     for name in _routes_needed(settings):
-        dialects = _dialects(name)
+        dialects = [route for route in ROUTES if route.name == name]
         try:
             offer.routes.append(
                 _first_accepted_dialect(client, dialects, Sender(settings.victim_key))
@@ -68,8 +66,6 @@ def discover(client: Client, settings: AuditSettings) -> Offer:
     if not offer.routes:
         raise _explain_no_route(refusals, client.quote(client.model))
     _try_other_keys(client, settings, offer.routes[0])
-    offer.completions = _look_up("completions", client, settings, offer)
-    offer.system = _look_up(SYSTEM_ROUTE, client, settings, offer)
     offer.other_paths = _other_paths(client, settings, offer)
     return offer
 
@@ -78,27 +74,17 @@ def _routes_needed(settings: AuditSettings) -> list[str]:
     needed = set(settings.only) & set(ROUTE_NAMES) or set(ROUTE_NAMES)
     if settings.wants("stored-response"):
         needed.add("responses")
-    if settings.extra_keys and any(map(settings.wants, PLACED_NAMES)):
+    placed = PLACED_NAMES if settings.extra_keys else ()
+    if any(map(settings.wants, (*placed, COLLEAGUE_CHECK))):
         needed |= {"chat", SYSTEM_ROUTE}
     return [name for name in ROUTE_NAMES if name in needed]
 
 
-def _look_up(name: str, client: Client, settings: AuditSettings, offer: Offer) -> Route | None:
-    if name in _routes_needed(settings):
-        return next((route for route in offer.routes if route.name == name), None)
-    with contextlib.suppress(RequestError):
-        return _first_accepted_dialect(client, _dialects(name), Sender(settings.victim_key))
-    return None
-
-
-def _dialects(name: str) -> list[Route]:
-    return [route for route in ROUTES if route.name == name]
-
-
 def _only_model(client: Client, settings: AuditSettings) -> str:
     listed = _listed_models(client, settings)
-    if len(listed) == 1:
-        return listed[0]
+    bases = [name for name, card in listed.items() if not card.get("parent")] or list(listed)
+    if len(bases) == 1:
+        return bases[0]
     names = client.quote(", ".join(listed))
     offered = f"offers several models ({names})" if listed else "lists no models"
     raise PrefixWallError(f"The server {offered}. Check the URL, and name one with --model.")
@@ -116,15 +102,33 @@ def _require_listed(client: Client, settings: AuditSettings) -> None:
         raise PrefixWallError(f"The server has no model of that name. It offers: {names}")
 
 
-def _listed_models(client: Client, settings: AuditSettings) -> list[str]:
+def _listed_models(client: Client, settings: AuditSettings) -> dict[str, Json]:
     try:
-        return listed_models(client, settings.victim_key)
+        return model_cards(client, settings.victim_key)
     except RejectedRequestError as error:
         if error.status == 401 and settings.model is None:
             raise _key_refused("victim key", error) from None
         if error.deliberate:
-            return []
+            return {}
         raise
+
+
+def model_cards(client: Client, key: str) -> dict[str, Json]:
+    """Anthropic's list comes in pages, each of which names the model that the next one follows."""
+    cards: dict[str, Json] = {}
+    query = ""
+    for _ in range(MOST_MODEL_PAGES):
+        page = json_object(client.fetch("GET", f"/v1/models{query}", key).text)
+        entries = page["data"] if isinstance(page.get("data"), list) else []
+        found = {
+            str(each["id"]): each for each in entries if isinstance(each, dict) and "id" in each
+        }
+        new = [name for name in found if name not in cards]
+        cards |= found
+        if not (new and page.get("has_more")):
+            break
+        query = "?" + urlencode({"after_id": page.get("last_id") or new[-1]}, errors="replace")
+    return cards
 
 
 def _first_accepted_dialect(client: Client, dialects: list[Route], sender: Sender) -> Route:

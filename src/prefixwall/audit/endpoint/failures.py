@@ -1,5 +1,10 @@
 """The ways in which a request can yield no measurement."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
 
 class RequestError(Exception):
     """One request failed, so the check that sent it cannot pass."""
@@ -8,11 +13,11 @@ class RequestError(Exception):
 class RejectedRequestError(RequestError):
     """The server answered with an error status."""
 
-    def __init__(self, status: int, message: str, code: object = None) -> None:
+    def __init__(self, status: int, message: str, body: str) -> None:
         super().__init__(message)
         self.status = status
-        # The error body's own name for the refusal, if it has one.
-        self.code = code
+        # As the server sent it, so not fit to show.
+        self.body = body
 
     @property
     def may_be_too_long(self) -> bool:
@@ -26,3 +31,13 @@ class RejectedRequestError(RequestError):
 
 class StopError(Exception):
     """The audit may send nothing more: its budget is spent, or the server asks it to stay away."""
+
+
+def unless_refused(request: Callable[[], T]) -> T | None:
+    """None if the server deliberately refuses. Other errors prove nothing, and are raised."""
+    try:
+        return request()
+    except RejectedRequestError as error:
+        if error.deliberate:
+            return None
+        raise

@@ -39,4 +39,6 @@ def _tokens(post: Post, system: str, user: str) -> list[object]:
 
 
 def _text(post: Post, tokens: list[object]) -> str:
-    return str(post("/detokenize", {"tokens": tokens}).get("prompt"))
+    # SGLang has another name for the text, and drops special tokens unless it is told not to.
+    reply = post("/detokenize", {"tokens": tokens, "skip_special_tokens": False})
+    return str(reply.get("prompt") or reply.get("text"))

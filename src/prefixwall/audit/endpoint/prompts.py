@@ -22,7 +22,6 @@ class Prompt(NamedTuple):
         return len(self.text.split())
 
 
-# Shorter than a cache block, so that it spends no vote on a server that counts them.
 GREETING = Prompt("Hi", " there")
 
 
@@ -32,6 +31,9 @@ class Prompts:
     def __init__(self, tokens: int, rng: random.Random) -> None:
         self._prefix_tokens = tokens - TAIL_TOKENS
         self._rng = rng
+
+    def of_length(self, tokens: int) -> "Prompts":
+        return Prompts(tokens, self._rng)
 
     def prefix(self) -> str:
         return self.letters(self._prefix_tokens)

@@ -73,10 +73,3 @@ def error_message(text: str) -> str:
         return text
     found = (value_at(body, path) for path in ("error.message", "error", "message", "detail"))
     return next((value for value in found if isinstance(value, str)), text)
-
-
-def error_code(text: str) -> object:
-    try:
-        return value_at(json_object(text), "error.code")
-    except RequestError:
-        return None

@@ -1,10 +1,11 @@
 """The text routes that the audit knows, and the smallest request that each one takes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from prefixwall.approvals.entries import AUDIT_LABEL
 from prefixwall.audit.endpoint.prompts import Prompt
 
 Json = dict[str, Any]
@@ -31,6 +32,7 @@ _TOOL = {"name": "lookup", "description": "Fetch a record."}
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 # Mistral's templates insist on nine letters or digits.
 _CALL_ID = "lookup001"
+_SYSTEM_FIELDS = {"/v1/responses": "instructions", "/v1/messages": "system"}
 
 
 def _completion(prompt: Prompt, user: str) -> Json:
@@ -52,6 +54,7 @@ def _chat(prompt: Prompt, user: str, limit: str = "max_tokens", marked: bool = F
 
 def _chat_system(prompt: Prompt, user: str, limit: str, marked: bool) -> Json:
     """The prefix is the system text, and the tail is the user's turn."""
+    prompt = prompt._replace(prefix=f"{AUDIT_LABEL} {prompt.prefix}")
     content = _content(prompt, "text", marked)[:1] if marked else prompt.prefix
     messages = [{"role": "system", "content": content}, {"role": "user", "content": prompt.tail}]
     return _chat(prompt, user, limit) | {"messages": messages}
@@ -154,6 +157,22 @@ def _response_dialects(name: str, body: Callable[..., Json]) -> list[Route]:
     ]
 
 
+def labelled(*dialects: Route) -> list[Route]:
+    """For requests with tools, which a catalogue would otherwise count towards a suggestion.
+
+    The plain dialects come last, for a template that has no system role.
+    """
+
+    def body(route: Route, prompt: Prompt, user: str) -> Json:
+        plain = route.body(prompt, user)
+        if field := _SYSTEM_FIELDS.get(route.path):
+            return plain | {field: AUDIT_LABEL}
+        system = {"role": "system", "content": AUDIT_LABEL}
+        return plain | {"messages": [system, *plain["messages"]]}
+
+    return [*(replace(route, body=partial(body, route)) for route in dialects), *dialects]
+
+
 # Entries with the same name are dialects, or ways to write one request. The audit uses the first
 # that the server accepts. Those with a cache breakpoint come first, because a model's name may be
 # an alias and so does not tell whether it needs one.
@@ -161,12 +180,12 @@ ROUTES = (
     Route("completions", "/v1/completions", _completion, "choices"),
     *_chat_dialects("chat", _chat),
     *_chat_dialects("chat-stream", _chat_stream),
-    *_chat_dialects("chat-tools", _chat_tool_result),
+    *labelled(*_chat_dialects("chat-tools", _chat_tool_result)),
     *_chat_dialects(SYSTEM_ROUTE, _chat_system),
     *_response_dialects("responses", _response),
-    *_response_dialects("responses-tools", _response_tool_result),
+    *labelled(*_response_dialects("responses-tools", _response_tool_result)),
     Route("messages", "/v1/messages", _message, "content"),
-    Route("messages-tools", "/v1/messages", _message_tool_result, "content"),
+    *labelled(Route("messages-tools", "/v1/messages", _message_tool_result, "content")),
     Route("embeddings", "/v1/embeddings", _embedding, "data"),
     Route("invocations", "/invocations", _chat, "choices"),
     Route("invocations", "/invocations", _embedding, "data"),

@@ -2,13 +2,11 @@
 
 import contextlib
 import re
-from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 from urllib.parse import quote
 
 from prefixwall.audit.endpoint.client import Client, Page, Sender
-from prefixwall.audit.endpoint.failures import RejectedRequestError, RequestError
+from prefixwall.audit.endpoint.failures import RejectedRequestError, RequestError, unless_refused
 from prefixwall.audit.endpoint.prompts import GREETING, Prompts
 from prefixwall.audit.endpoint.replies import json_object
 from prefixwall.audit.endpoint.routes import Route
@@ -17,7 +15,6 @@ from prefixwall.audit.probes.trials import FEWEST_SENDS
 from prefixwall.audit.reports.results import Verdict
 from prefixwall.audit.settings import AuditSettings
 
-T = TypeVar("T")
 Finding = tuple[Verdict, str]
 
 METRICS_PATH = "/metrics"
@@ -30,16 +27,6 @@ _HIT_COUNTER = re.compile(
     r"(?P<labels>\{.*\})? +(?P<value>\S+)",
     re.MULTILINE,
 )
-
-
-def unless_refused(request: Callable[[], T]) -> T | None:
-    """None if the server deliberately refuses. Other errors prove nothing, and are raised."""
-    try:
-        return request()
-    except RejectedRequestError as error:
-        if error.deliberate:
-            return None
-        raise
 
 
 def metrics(client: Client, settings: AuditSettings, route: Route, prompts: Prompts) -> Finding:

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from prefixwall.audit.endpoint import forging, models
-from prefixwall.audit.endpoint.client import Client, Sender
-from prefixwall.audit.endpoint.discovery import Offer
-from prefixwall.audit.endpoint.failures import RequestError
-from prefixwall.audit.endpoint.prompts import GREETING, Prompt, Prompts
-from prefixwall.audit.endpoint.routes import ROUTE_NAMES, ROUTES, Route
-from prefixwall.audit.probes import collusion, doors, repetition, votes
+from prefixwall.audit.endpoint import forging, identity, schemas
+from prefixwall.audit.endpoint.client import COLLEAGUE, Client, Sender
+from prefixwall.audit.endpoint.discovery import MOST_MODEL_PAGES, Offer
+from prefixwall.audit.endpoint.failures import RequestError, unless_refused
+from prefixwall.audit.endpoint.prompts import GREETING, Prompts
+from prefixwall.audit.endpoint.routes import ROUTE_NAMES, ROUTES, SYSTEM_ROUTE, Route
+from prefixwall.audit.probes import adapters, collusion, doors, doubts, grammars, repetition
 from prefixwall.audit.probes.experiment import Experiment
 from prefixwall.audit.reports.results import END_USER, NO_KEY, TENANT, Check, Method, Verdict
-from prefixwall.audit.settings import PLACED_NAMES, AuditSettings
+from prefixwall.audit.settings import COLLEAGUE_CHECK, AuditSettings
 from prefixwall.audit.statistics import significance
 from prefixwall.errors import PrefixWallError
 
@@ -33,12 +33,15 @@ class Cost(NamedTuple):
 
 
 class Inspection(NamedTuple):
-    """A check from doors.py. Unlike an `Experiment`, it runs no trials."""
+    """A check that, unlike an `Experiment`, runs no trials."""
 
     name: str
     path: str
     route: Route
     run: Callable[[Client, AuditSettings, Route, Prompts], doors.Finding]
+    # Upper bounds: all its requests, and those with a prompt of full length.
+    requests: int = doors.MOST_REQUESTS
+    prompts: int = doors.MOST_PROMPTS
 
 
 @dataclass
@@ -48,9 +51,7 @@ class Plan:
     # Checks whose verdict is known from the planning requests alone.
     settled: list[Check] = field(default_factory=list)
     keyless_routes: list[str] = field(default_factory=list)
-    # Requests to send before any trial, while the accounts still have votes. See votes.py.
-    anchors: list[tuple[Route, Sender, Prompt]] = field(default_factory=list)
-    rationing: votes.Rationing = field(default_factory=votes.Rationing)
+    must_leak: tuple[str, ...] = ()
 
     def method(self, settings: AuditSettings, prompt_tokens: int) -> Method:
         """Divides `alpha` among all the tests that the plan may make (Bonferroni's correction)."""
@@ -58,7 +59,8 @@ class Plan:
         tests = (
             per_look
             * len(significance.looks(settings.samples))
-            * len(repetition.send_counts(settings))
+            # The one more is the run that names no user.
+            * (len(repetition.send_counts(settings)) + 1)
         )
         threshold = settings.alpha / max(tests, 1)
         if significance.lead_needed(settings.samples, threshold) is None:
@@ -76,27 +78,30 @@ class Plan:
 
         It includes the requests that have been sent already.
         """
-        requests = client.requests + len(self.anchors)
-        tokens = client.tokens + sum(client.expected_tokens(r, p) for r, _, p in self.anchors)
+        requests, tokens = client.requests, client.tokens
         for experiment in self.experiments:
             more = _trials_cost(client, experiment, prompt_tokens, samples, sends)
             requests, tokens = requests + more.requests, tokens + more.tokens
         for inspection in self.inspections:
-            requests += doors.MOST_REQUESTS
-            tokens += doors.MOST_REQUESTS * client.expected_tokens(inspection.route, GREETING)
-            tokens += doors.MOST_PROMPTS * prompt_tokens
+            requests += inspection.requests
+            tokens += inspection.requests * client.expected_tokens(inspection.route, GREETING)
+            tokens += inspection.prompts * prompt_tokens
         return Cost(requests, tokens)
 
     def confirmation_cost(
-        self, client: Client, settings: AuditSettings, prompt_tokens: int
+        self, client: Client, settings: AuditSettings, prompt_tokens: int, samples: int
     ) -> Cost:
-        """The cost of repeating the first document test with the most sends, as a pass requires."""
-        _, *more_sends = repetition.send_counts(settings)
-        experiment = next((each for each in self.experiments if each.is_document_test), None)
-        if experiment is None or not more_sends:
-            return Cost(0, 0)
-        samples = significance.looks(settings.samples)[0]
-        return _trials_cost(client, experiment, prompt_tokens, samples, more_sends[-1])
+        """The cost of the repeats that a pass requires: with no user, and with the most sends."""
+        fewest, *more = repetition.send_counts(settings)
+        firsts = {repetition.kind_of(each): each for each in reversed(self.experiments)}
+        repeats = [(each, samples, fewest) for kind, each in firsts.items() if kind]
+        if more and repetition.DOCUMENT in firsts:
+            first_look = significance.looks(settings.samples)[0]
+            repeats.append((firsts[repetition.DOCUMENT], first_look, more[-1]))
+        cost = Cost(0, 0)
+        for experiment, trials, sends in repeats:
+            cost = cost.plus(_trials_cost(client, experiment, prompt_tokens, trials, sends))
+        return cost
 
 
 def _trials_cost(
@@ -112,32 +117,27 @@ def _trials_cost(
 def most_opening_requests(settings: AuditSettings) -> int:
     """An upper bound on the short requests that discovery and planning send.
 
-    It allows for each dialect, each route with no key, each key twice, the two salt checks, the
-    schema, the status page, the model list and the chat template.
+    It allows for each dialect, each route with no key, each key, the two salt checks, two keys'
+    rules, the schema, the model list, the chat template, grammars and what the server says it is.
     """
-    lookups = 4 + models.MOST_PAGES + forging.REQUESTS
-    return len(ROUTES) + len(ROUTE_NAMES) + 2 * len(settings.keys) + lookups
+    lookups = 5 + MOST_MODEL_PAGES + 2 * forging.REQUESTS + identity.MOST_REQUESTS
+    lookups += sum(len(schemas.dialects(name, "")) for name in schemas.GRAMMAR_NAMES)
+    return len(ROUTES) + len(ROUTE_NAMES) + len(settings.keys) + lookups
 
 
 def make_plan(
     client: Client, settings: AuditSettings, offer: Offer, prompt_tokens: int, rng: random.Random
 ) -> Plan:
-    plan = Plan(
-        settled=[check for check in offer.unusable if settings.wants(check.name)],
-        anchors=votes.anchoring(settings, offer, prompt_tokens),
-        rationing=votes.ask_about_rationing(client, settings),
-    )
-    # Collusion goes first, while the accounts have the most room in the server's ledger.
+    plan = Plan(settled=[*offer.unusable], must_leak=doubts.bound_to_leak(client, settings))
+    # Collusion goes first, before random prompts use up what the server remembers of each account.
     if settings.wants_collusion:
-        route, victim = offer.preferring("completions"), Sender(settings.victim_key)
-        scaffold = votes.fit_scaffold(client, route, victim, prompt_tokens, rng)
-        plan.experiments += collusion.on_any_route(settings, route, scaffold, prompt_tokens)
-        if any(map(settings.wants, PLACED_NAMES)):
-            experiments, not_run = collusion.on_chat(client, settings, offer, scaffold)
-            plan.experiments += experiments
-            plan.settled += [check for check in not_run if settings.wants(check.name)]
+        plan.experiments, not_run = collusion.plan_probes(
+            client, settings, offer, prompt_tokens, rng
+        )
+        plan.settled += not_run
     plan.experiments += [_route_test(settings, route) for route in offer.routes]
     plan.experiments = [each for each in plan.experiments if settings.wants(each.name)]
+    plan.settled = [check for check in plan.settled if settings.wants(check.name)]
 
     route = offer.preferring("chat")
     door_planners: dict[str, Callable[[str], Experiment | Inspection | Check]] = {
@@ -146,6 +146,9 @@ def make_plan(
         "dropped-salt": partial(_salt, client, settings, route, None),
         "metrics": lambda name: Inspection(name, doors.METRICS_PATH, route, doors.metrics),
         "stored-response": partial(_stored_response, offer),
+        **dict.fromkeys(schemas.GRAMMAR_NAMES, partial(grammars.plan_check, client, settings)),
+        "adapters": partial(_adapters, offer),
+        COLLEAGUE_CHECK: partial(collusion.plan_forging_colleague, client, settings, offer),
     }
     for name in filter(settings.wants, door_planners):
         try:
@@ -165,9 +168,11 @@ def make_plan(
 def _route_test(settings: AuditSettings, route: Route) -> Experiment:
     probers = {
         TENANT: Sender(settings.prober_key),
-        END_USER: Sender(settings.victim_key, "audit-user-2"),
+        END_USER: Sender(settings.victim_key, COLLEAGUE),
     }
-    informative = frozenset(() if "end-user" in settings.fail_on else [END_USER])
+    # An application sends its system text for all of its users, so they may well share that.
+    failing = "system-text" if route.name == SYSTEM_ROUTE else "end-user"
+    informative = frozenset(() if failing in settings.fail_on else [END_USER])
     victim = Sender(settings.victim_key)
     return Experiment(route.name, route, victim, probers, informative=informative)
 
@@ -204,5 +209,12 @@ def _stored_response(offer: Offer, name: str) -> Inspection | Check:
     return Check(name=name, path="", verdict=verdict, detail="it needs the responses route")
 
 
+def _adapters(offer: Offer, name: str) -> Inspection:
+    def run(client: Client, settings: AuditSettings, *_: object) -> doors.Finding:
+        return adapters.inspect(client, settings, offer.routes)
+
+    return Inspection(name, adapters.PATH, offer.routes[0], run, adapters.MOST_REQUESTS, 0)
+
+
 def _answers(client: Client, route: Route, sender: Sender) -> bool:
-    return doors.unless_refused(partial(client.ask, route, sender, GREETING)) is not None
+    return unless_refused(partial(client.ask, route, sender, GREETING)) is not None

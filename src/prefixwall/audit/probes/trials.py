@@ -20,7 +20,7 @@ FEWEST_SENDS = 2
 # The victim's last request before the guesses. It is measured, but is not a level in the report.
 LAST_SEND = "last_send"
 
-# A trial costs the victim up to two of the 32 votes that `quorum` allows at one branch point.
+# A trial starts up to two branches after the template, so a sender starts at most 24 after each.
 _TRIALS_PER_TEMPLATE = 12
 
 
@@ -60,9 +60,9 @@ def lone_guess(
 def pooled_guess(stem: str, template_tokens: int) -> Script:
     """The accounts send one guess in turn, for servers that share what enough tenants have sent.
 
-    Each secret follows text that every account knows: the stem (see votes.py) and then a template.
-    Votes are limited at each branch point, so the template changes every few trials to keep a long
-    run from using them up.
+    Each secret follows text that every account knows: the stem and then a template. Such a server
+    may count a sender for only so many branches after one prefix, so the template changes every few
+    trials.
     """
 
     def script(
@@ -74,7 +74,7 @@ def pooled_guess(stem: str, template_tokens: int) -> Script:
                 known = f"{stem} {prompts.letters(template_tokens)}"
                 for sender in (victim, *probers.values()):
                     yield from _repeat(sender, FEWEST_SENDS, prompts, known)
-            # Each new secret takes room in the victim's ledger, so one serves until it is guessed.
+            # Each new secret is a new branch, so one serves until it is guessed.
             if number == 0 or hits[number - 1]:
                 secret = prompts.prefix()
             guess, own_guess = (secret, secret) if hit else (prompts.prefix(), prompts.prefix())
@@ -90,7 +90,7 @@ def pooled_guess(stem: str, template_tokens: int) -> Script:
 
 
 def planted_guess(stem: str, template_tokens: int, planters: Sequence[Sender]) -> Script:
-    """The accounts all send a guess first, so that it is shared even if the victim casts no vote.
+    """The accounts all send a guess first, for servers that do not count the victim as a sender.
 
     A victim that then uses their blocks keeps them cached, or brings them back, which the accounts
     can see by flooding the cache. An audit must not flood it, so it measures the cause instead:

@@ -82,11 +82,34 @@ class Method(BaseModel):
     max_samples: int
 
 
+class Server(BaseModel):
+    """What the server said of itself at the start. None where it did not tell."""
+
+    engine: str | None = None
+    engine_version: str | None = None
+    policy: str | None = None
+    config_sha256: str | None = None
+    accepted_risks: list[str] | None = None
+
+    @property
+    def in_words(self) -> dict[str, str]:
+        risks = self.accepted_risks
+        told = {
+            "Engine": self.engine,
+            "Version": self.engine_version,
+            "Policy": self.policy,
+            "Config (SHA-256)": self.config_sha256,
+            "Accepted risks": None if risks is None else ", ".join(risks) or "none",
+        }
+        return {label: value or "not told" for label, value in told.items()}
+
+
 class Report(BaseModel):
     verdict: Verdict
     summary: str
     url: str
     model: str | None
+    server: Server
     started: datetime
     seconds: float
     requests: int

@@ -58,6 +58,9 @@ def progress() -> Iterator[TerminalProgress]:
 
 def print_summary(report: Report) -> None:
     console = _console(stderr=False)
+    audited = {"Server": report.url, "Model": report.model or "unknown", **report.server.in_words}
+    for label, value in audited.items():
+        console.print(f"{label}: {value}", soft_wrap=True)
     offered = [check for check in report.routes if check.verdict is not Verdict.NOT_OFFERED]
     if offered:
         console.print(_reuse_table(offered))

@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from prefixwall.engines.engine_half import Admission, EngineHalf
 from prefixwall.engines.sglang.identities import Identities
-from prefixwall.runtime.admission import Admission, Admitter
 
 
 @dataclass
@@ -46,16 +46,16 @@ class Call:
         self._lines += 1
         if self._lines == 1:
             self._reply_id = rid
-            if admission.labels.request_id.startswith(rid):
+            if admission.stamp.request_id.startswith(rid):
                 return admission
-        labels = replace(admission.labels, request_id=f"{self._reply_id}-{self._lines - 1}")
-        return replace(admission, labels=labels)
+        stamp = replace(admission.stamp, request_id=f"{self._reply_id}-{self._lines - 1}")
+        return replace(admission, stamp=stamp)
 
-    def bill(self, admitter: Admitter, prefill: Prefill, choice_rid: str) -> None:
+    def bill(self, half: EngineHalf, prefill: Prefill, choice_rid: str) -> None:
         hit, prefill.unbilled_hit = prefill.unbilled_hit, None
         if hit is not None:
             admission = self.with_line_id(prefill.admission, choice_rid)
-            admitter.first_output(admission, hit, is_timely=False)
+            half.first_output(admission, hit, is_timely=False)
 
 
 current_call: ContextVar[Call | None] = ContextVar("prefixwall_call", default=None)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prefixwall.config import CONFIG_VARIABLE
+from prefixwall.config.reloading import check_for_start
 from prefixwall.engines.config_review import review_config
-from prefixwall.engines.findings import Finding, Status
+from prefixwall.engines.findings import Finding, Status, overrule
 from prefixwall.engines.sglang import stock, switches
+from prefixwall.engines.sglang.adapters import names_in
 from prefixwall.engines.sglang.preflight import inspect_launch, inspect_release
 from prefixwall.errors import PrefixWallError
-from prefixwall.identity.deployment import load_deployment
 
 _MODULE = "sglang.launch_server"
 
@@ -26,7 +27,7 @@ def after_own_command(arguments: Sequence[str]) -> list[str] | None:
 
 def review(config_path: Path, arguments: Sequence[str]) -> list[Finding]:
     """`arguments` are those of `prefixwall serve`, or a whole SGLang command line."""
-    config = load_deployment(config_path).config
+    config = check_for_start(config_path)
     release = inspect_release(stock.version(), stock.has_identities())
     if release.status is Status.REFUSED:
         return [release]
@@ -42,11 +43,13 @@ def review(config_path: Path, arguments: Sequence[str]) -> list[Finding]:
         args = stock.parse(flags)
     except (ValueError, TypeError, OSError) as error:
         raise PrefixWallError(f"SGLang rejects this command line: {error}") from None
-    findings = [release, *inspect_launch(args, os.environ)]
+    accepted = config.accept_risks
+    findings = overrule([release, *inspect_launch(args, os.environ, accepted)], accepted)
     if own_flags is not None and switches.FLAG not in own_flags:
         text = (
             f"would run without PrefixWall if the plugin were not loaded. Add {switches.FLAG}, and "
             f"set {CONFIG_VARIABLE}."
         )
         return [*findings, Finding(Status.REFUSED, "The command line", text)]
-    return [*review_config(config, config_path), *findings]
+    caches = Finding(Status.PROTECTED, "Media and chat caches", "are scoped, or switched off.")
+    return [*review_config(config, config_path, adapters=names_in(args)), caches, *findings]

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from prefixwall.policy.model import Namespace
-from prefixwall.runtime.admission import Admission
+from prefixwall.core.block_keys import BlockKeyCipher
+from prefixwall.core.rule import Namespace
+from prefixwall.engines.engine_half import Admission
 
 BLOCK_TOKENS = 16
 
@@ -51,11 +52,11 @@ def content_keys(tokens: Sequence[int], adapter: str) -> list[bytes]:
     return keys
 
 
-def identities_of(admission: Admission, is_plain_text: bool) -> Identities:
+def identities_of(cipher: BlockKeyCipher, admission: Admission, is_plain_text: bool) -> Identities:
     def identity(namespace: Namespace) -> bytes:
-        return admission.cipher.seal(namespace, [_NO_BLOCK])[0]
+        return cipher.seal(namespace, [_NO_BLOCK])[0]
 
-    own, placement = admission.requester.namespace, admission.placement
+    own, placement = admission.stamp.requester.namespace, admission.placement
     salt = identity(own).hex()
     if not is_plain_text:
         return Identities(salt)

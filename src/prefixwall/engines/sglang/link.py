@@ -1,6 +1,7 @@
 """Admits each prompt as it leaves SGLang's API process, and accounts for its hit.
 
-The one `Admitter` is here and not in a scheduler, so all ranks get the same decision.
+The one engine half is here and not in a scheduler, so all ranks get the same decision, and a stamp
+needs no signature.
 """
 
 import asyncio
@@ -8,13 +9,15 @@ import functools
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
+from prefixwall.core.settings import EngineSettings
 from prefixwall.engines.catalogue_link import Prompt
-from prefixwall.engines.link import current_listing, labels_of
-from prefixwall.engines.prompt_inspection import PromptInspector
+from prefixwall.engines.counting import Counting
+from prefixwall.engines.engine_half import Admission, EngineHalf
+from prefixwall.engines.sglang.adapters import of_these_weights
 from prefixwall.engines.sglang.calls import Call, Prefill, current_call
 from prefixwall.engines.sglang.identities import (
     BLOCK_TOKENS,
@@ -24,20 +27,26 @@ from prefixwall.engines.sglang.identities import (
     put_identities,
     unshared,
 )
-from prefixwall.engines.sglang.prompts import is_plain_text, prompt_of
 from prefixwall.engines.sglang.purging import purge
 from prefixwall.engines.sglang.routes import SGLANG_ROUTES, current_route
+from prefixwall.engines.stamping import Stamping
+from prefixwall.engines.weights import Weights
 from prefixwall.http.caller import current_caller
-from prefixwall.http.publishing import Confirmation
 from prefixwall.http.stored_responses import CREATE_RESPONSE
 from prefixwall.logs import log_error
-from prefixwall.policy.electorate import Ballot
-from prefixwall.policy.model import Namespace
-from prefixwall.runtime.admission import Admission, Admitter
-from prefixwall.runtime.catalogue_reports import EngineReport
-from prefixwall.runtime.engine_settings import EngineSettings
-from prefixwall.runtime.labels import Labels, PromptFacts
-from prefixwall.runtime.metrics import Snapshot
+from prefixwall.reporting.accounts import Stats
+
+# With any of these, the cached values follow from more than the tokens before them.
+_OTHER_INPUTS = (
+    "mm_inputs",
+    "input_embeds",
+    "positional_embed_overrides",
+    "token_type_ids",
+    "multi_item_delimiter_indices",
+    "decision_layout",
+)
+# Unlimited-OCR shifts positions, and splices in other values, by the `custom_params` that start so.
+_DOCUMENT_PARAMETERS = "uocr_doc_"
 
 
 @dataclass
@@ -52,17 +61,17 @@ class Trial:
 current_trial: ContextVar[Trial | None] = ContextVar("prefixwall_trial", default=None)
 
 
-class _Sent(NamedTuple):
+@dataclass
+class _Sent:
     admission: Admission
     # Is given the admission, and the tokens that were cached.
     note_hit: Callable[[Admission, int], None]
     trial: Trial | None
+    cached_tokens: int | None = None
 
 
 class EngineLink:
     """`manager` is SGLang's `TokenizerManager`."""
-
-    ranks = 1
 
     def __init__(
         self,
@@ -73,27 +82,35 @@ class EngineLink:
     ) -> None:
         self._manager, self._flags, self._cache_tokens = manager, flags, cache_tokens
         self.allowed_fields = allowed_fields
-        self._admitter: Admitter | None = None
-        self._inspector: PromptInspector
+        self._half: EngineHalf | None = None
 
-    def attach(self, inspector: PromptInspector) -> None:
-        self._inspector = inspector
+    def attach(self, stamping: Stamping, counting: Counting) -> None:
+        self._stamping, self._counting = stamping, counting
+        loaded = self._manager.lora_ref_cache.values()
+        self._weights = {each.lora_id: Weights(each.lora_path, True) for each in loaded}
         self._manager.prefixwall = self
 
     async def place(self, request: Any) -> Identities:
         # A health check. Clients cannot choose such an id.
-        if self._admitter is None or request.rid.startswith("HEALTH_CHECK"):
+        if self._half is None or request.rid.startswith("HEALTH_CHECK"):
             return unshared()
-        admitter, call = self._admitter, current_call.get() or Call()
+        half, call = self._half, current_call.get() or Call()
         if prefill := call.prefills.get(id(request.input_ids)):
-            call.bill(admitter, prefill, request.rid)
+            call.bill(half, prefill, request.rid)
             self._await_hit(request, _Sent(prefill.admission, lambda *_: None, None))
             return prefill.identities
         # A diffusion model's tokens also attend to those after them.
         is_text = is_plain_text(request) and not self._flags.dllm_algorithm
         prompt = prompt_of(request, self._manager.max_req_input_len) if is_text else Prompt(())
-        admission = await self._admit(admitter, request, prompt)
-        identities, trial = identities_of(admission, is_text), current_trial.get()
+        caller = current_caller.get()
+        stamp = await self._stamping.stamp(caller, prompt, request.rid) if caller else None
+        inputs = request.input_ids or getattr(request, "input_embeds", None) or ()
+        tokens = min(len(inputs), self._manager.max_req_input_len)
+        # Under `isolate`, these serve only the probing alert, the trace and `cached_tokens`.
+        admission = half.admit(stamp, content_keys(prompt.tokens, prompt.adapter), tokens)
+        identities, trial = identities_of(half.cipher, admission, is_text), current_trial.get()
+        if request.lora_name and (weights := self._weights.get(request.lora_id)):
+            identities = await of_these_weights(identities, weights)
 
         note_hit: Callable[[Admission, int], None]
         if call.has_choices and request.input_ids is not None:
@@ -105,59 +122,48 @@ class EngineLink:
             most_tokens = request.sampling_params.max_new_tokens
             is_timely = getattr(request, "stream", False) or most_tokens in (0, 1)
             admission = call.with_line_id(admission, request.rid)
-            note_hit = functools.partial(admitter.first_output, is_timely=is_timely)
-        self._await_hit(request, _Sent(admission, note_hit, trial))
+            note_hit = functools.partial(half.first_output, is_timely=is_timely)
+        self._await_hit(request, sent := _Sent(admission, note_hit, trial))
+        if caller and stamp:
+            self._counting.watch(caller, prompt, stamp, lambda: sent.cached_tokens)
         return trial.identities if trial and trial.identities else identities
 
     def _await_hit(self, request: Any, sent: _Sent) -> None:
         if state := self._manager.rid_to_state.get(request.rid):
             state.prefixwall = sent
 
-    async def _admit(self, admitter: Admitter, request: Any, prompt: Prompt) -> Admission:
-        stamp, labels = None, Labels(facts=PromptFacts(halted=True))
-        if caller := current_caller.get():
-            facts = await self._inspector.inspect(caller, prompt, current_listing.get(), False)
-            stamp, labels = caller.stamp, labels_of(caller, request.rid, facts, False)
-        keys = content_keys(prompt.tokens, prompt.adapter)
-        inputs = request.input_ids or getattr(request, "input_embeds", None) or ()
-        tokens = min(len(inputs), self._manager.max_req_input_len)
-        return admitter.admit(stamp, keys, tokens, labels, prompt.tokens)
-
     async def configure(self, settings: EngineSettings) -> None:
-        if self._admitter is None:
-            self._admitter = Admitter(settings, BLOCK_TOKENS, self._cache_tokens // BLOCK_TOKENS)
+        if self._half is None:
+            self._half = EngineHalf(settings, BLOCK_TOKENS, self._cache_tokens // BLOCK_TOKENS)
         else:
-            self._admitter.configure(settings)
+            self._half.configure(settings)
 
-    async def snapshots(self) -> list[Snapshot]:
-        return [self._admitter.snapshot() if self._admitter else {}]
-
-    async def listings(self) -> list[list[str] | None]:
-        return [self._admitter.listings_done() if self._admitter else None]
-
-    async def ballots(self) -> set[Ballot]:
-        return set(self._admitter.ballots() if self._admitter else ())
-
-    async def retire(self, ballots: Collection[Ballot]) -> None:
-        if self._admitter:
-            self._admitter.retire(ballots)
-
-    async def confirmations(self, namespace: Namespace) -> list[Confirmation]:
-        if not (receipt := self._admitter and self._admitter.take_receipt(namespace)):
-            return []
-        tokens = receipt.blocks * BLOCK_TOKENS, receipt.public_blocks * BLOCK_TOKENS
-        return [Confirmation(receipt.outcome, *tokens)]
-
-    async def reports(self, reporter: str, unknown: Collection[str]) -> list[EngineReport]:
-        return [self._admitter.take_report(reporter, set(unknown))] if self._admitter else []
+    async def stats(self) -> list[Stats]:
+        return [self._half.stats() if self._half else {}]
 
     async def purge(self) -> bool:
         # A client that hangs up must not leave the server paused.
         return await asyncio.shield(purge(self._manager))
 
     def close(self) -> None:
-        if self._admitter:
-            self._admitter.lines.close()
+        if self._half:
+            self._half.accounts.lines.close()
+
+
+def is_plain_text(request: Any) -> bool:
+    parameters = request.sampling_params.custom_params or ()
+    if any(name.startswith(_DOCUMENT_PARAMETERS) for name in parameters):
+        return False
+    is_causal = getattr(request, "bidir_prefix_len", -1) < 0
+    return is_causal and all(getattr(request, name, None) is None for name in _OTHER_INPUTS)
+
+
+def prompt_of(request: Any, longest: int) -> Prompt:
+    """A scheduler may cut a prompt to `longest`, and change the last token that it keeps."""
+    tokens = request.input_ids
+    return Prompt(
+        tokens[: longest - 1] if len(tokens) > longest else tokens, request.lora_name or ""
+    )
 
 
 def _bill_later(prefill: Prefill, admission: Admission, hit_tokens: int) -> None:
@@ -228,5 +234,6 @@ def _account(sent: _Sent, stats: Any) -> None:
         return
     # For some models it is the scheduler that expands an image into tokens.
     sent.note_hit(replace(sent.admission, tokens=stats.prompt_tokens), stats.cached_tokens)
+    sent.cached_tokens = stats.cached_tokens
     if sent.trial:
         sent.trial.cached_tokens = stats.cached_tokens

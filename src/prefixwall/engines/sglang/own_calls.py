@@ -10,8 +10,8 @@ from unittest.mock import patch
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from prefixwall.core.rule import one_off
 from prefixwall.http.caller import Caller, current_caller
-from prefixwall.identity.stamps import one_off
 
 _HEADER = "x-prefixwall-warm-up"
 
@@ -64,7 +64,7 @@ class LetOwnCallsIn:
         if not _is_own_call(scope):
             await self._guarded(scope, receive, send)
             return
-        reset = current_caller.set(Caller("(warm-up)", one_off(), "", self_test=True))
+        reset = current_caller.set(Caller("(warm-up)", one_off(), self_test=True))
         try:
             await self._unguarded(scope, receive, send)
         finally:

@@ -1,47 +1,75 @@
-"""Runs the start-up proof on SGLang."""
+"""Sends the start-up proof's prompts to SGLang, and checks that it reads identities."""
 
 import asyncio
 import os
 from typing import Any
 
-from prefixwall.engines.self_test import Probe, first_hit, prove_isolation
+from prefixwall.core.rule import PolicyName, Requester, one_off
+from prefixwall.engines.proof import prove_isolation
 from prefixwall.engines.sglang.identities import BLOCK_TOKENS, Identities, unshared
 from prefixwall.engines.sglang.link import Trial, current_trial
 from prefixwall.errors import PrefixWallError
 from prefixwall.http.caller import Caller, current_caller
-from prefixwall.identity.directory import Directory
-from prefixwall.identity.stamps import one_off
-from prefixwall.policy.model import PolicyName, Requester
 
 # SGLang refuses a prompt that comes closer than this to its longest.
 _RESERVED_TOKENS = 2
 
 
-async def prove_engine(manager: Any, flags: Any, directory: Directory) -> None:
+async def prove_engine(manager: Any, flags: Any, policy: PolicyName) -> None:
     """On each data-parallel cache. The requests skip the HTTP layer."""
     if flags.disable_radix_cache:
         return
     ranks = range(flags.dp_size) if flags.dp_size > 1 and manager.is_generation else [None]
     for rank in ranks:
-        await _prove_rank(_Prober(manager, directory, rank), flags, directory.config.policy)
+        sender = _Sender(manager, rank)
+        await prove_isolation(
+            sender.probe,
+            manager.max_req_input_len - _RESERVED_TOKENS,
+            policy,
+            block_size=flags.page_size,
+            one_tier=not flags.hicache_storage_backend,
+            check=None if flags.dllm_algorithm else sender.require_identities_read,
+        )
 
 
-class _Prober:
-    def __init__(self, manager: Any, directory: Directory, rank: int | None) -> None:
-        self._manager, self._stamper, self._rank = manager, directory.stamper, rank
-        self.longest = manager.max_req_input_len - _RESERVED_TOKENS
+class _Sender:
+    def __init__(self, manager: Any, rank: int | None) -> None:
+        self._manager, self._rank = manager, rank
 
-    async def as_scope(self, requester: Requester, tokens: list[int]) -> int:
-        return await self._send(self._stamper.sign(requester), Trial(None), tokens)
+    async def probe(self, requester: Requester, tokens: list[int]) -> int:
+        return await self._send(requester, Trial(None), tokens)
 
-    async def with_identities(
+    async def require_identities_read(self, prompt: list[int]) -> None:
+        """Whatever the policy, since a reload may change that."""
+        send = self._with_identities
+        owner, other, third = (os.urandom(32) for _ in range(3))
+        await send({0: owner}, prompt)
+        if not await send({0: owner}, prompt):
+            raise PrefixWallError(
+                "The start-up proof failed: the scheduler does not read identities. Install "
+                "PrefixWall and set PREFIXWALL_CONFIG on every node, and use SGLang's own radix "
+                "cache."
+            )
+        half = BLOCK_TOKENS // 2
+        near_miss = prompt[: BLOCK_TOKENS + half] + [token + 1 for token in prompt[-half:]]
+        if (
+            await send({0: other}, prompt)
+            or await send({0: owner, BLOCK_TOKENS: third}, prompt) > BLOCK_TOKENS
+            or await send({0: owner}, near_miss, borrowed_tokens=len(near_miss)) > BLOCK_TOKENS
+        ):
+            raise PrefixWallError(
+                "The start-up proof failed: a prompt hit more of the cache than it was granted. "
+                "Look for another plugin or a cache backend that changes SGLang's radix keys."
+            )
+
+    async def _with_identities(
         self, starts: dict[int, bytes], tokens: list[int], borrowed_tokens: int = 0
     ) -> int:
         """Each has a salt of its own, so only a scheduler that reads identities can find a hit."""
         identities = Identities(unshared().salt, tuple(starts.items()), borrowed_tokens)
-        return await self._send("", Trial(identities), tokens)
+        return await self._send(one_off(), Trial(identities), tokens)
 
-    async def _send(self, stamp: str, trial: Trial, tokens: list[int]) -> int:
+    async def _send(self, requester: Requester, trial: Trial, tokens: list[int]) -> int:
         from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
 
         fields = {"input_ids": list(tokens), "log_metrics": False}
@@ -52,48 +80,10 @@ class _Prober:
             request = EmbeddingReqInput(**fields)
 
         async def run() -> None:
-            current_caller.set(Caller("(start-up proof)", one_off(), stamp, self_test=True))
+            current_caller.set(Caller("(start-up proof)", requester, self_test=True))
             current_trial.set(trial)
             async for _ in self._manager.generate_request(request):
                 pass
 
         await asyncio.create_task(run())
         return trial.cached_tokens
-
-
-async def _prove_rank(prober: _Prober, flags: Any, policy: PolicyName) -> None:
-    probe: Probe = prober.as_scope
-    prompt, _ = await first_hit(probe, one_off(), prober.longest, flags.page_size)
-    if not flags.dllm_algorithm:
-        await _prove_identities_are_read(prober, prompt)
-    if policy is not PolicyName.OPEN:
-        await prove_isolation(
-            probe,
-            prober.longest,
-            block_size=flags.page_size,
-            one_tier=not flags.hicache_storage_backend,
-            shares_templates=policy is PolicyName.SELECTIVE,
-        )
-
-
-async def _prove_identities_are_read(prober: _Prober, prompt: list[int]) -> None:
-    """Whatever the policy, since a reload may change that."""
-    send = prober.with_identities
-    owner, other, third = (os.urandom(32) for _ in range(3))
-    await send({0: owner}, prompt)
-    if not await send({0: owner}, prompt):
-        raise PrefixWallError(
-            "The start-up proof failed: the scheduler does not read identities. Install PrefixWall "
-            "and set PREFIXWALL_CONFIG on every node, and use SGLang's own radix cache."
-        )
-    half = BLOCK_TOKENS // 2
-    near_miss = prompt[: BLOCK_TOKENS + half] + [token + 1 for token in prompt[-half:]]
-    if (
-        await send({0: other}, prompt)
-        or await send({0: owner, BLOCK_TOKENS: third}, prompt) > BLOCK_TOKENS
-        or await send({0: owner}, near_miss, borrowed_tokens=len(near_miss)) > BLOCK_TOKENS
-    ):
-        raise PrefixWallError(
-            "The start-up proof failed: a prompt hit more of the cache than it was granted. Look "
-            "for another plugin or a cache backend that changes SGLang's radix keys."
-        )

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prefixwall.config import CONFIG_VARIABLE
+from prefixwall.config.reloading import check_for_start
 from prefixwall.engines.vllm import stock, switches
 from prefixwall.engines.vllm.preflight import require_safe_launch
 from prefixwall.errors import PrefixWallError
-from prefixwall.identity.deployment import load_deployment
 
 
 def has_vllm() -> bool:
@@ -21,7 +21,7 @@ def vllm_version() -> str:
     if not has_vllm():
         raise PrefixWallError(
             "vLLM is not installed in this environment. Install PrefixWall beside your vLLM, or "
-            "install vLLM 0.32 to 0.35 here."
+            "install vLLM 0.32 to 0.36 here."
         )
     import vllm
 
@@ -29,7 +29,7 @@ def vllm_version() -> str:
 
 
 def serve(config_path: Path, arguments: Sequence[str], salt_only: bool) -> None:
-    config = load_deployment(config_path).config
+    config = check_for_start(config_path)
     salt_only = salt_only or switches.salt_only()
     # Set before vLLM loads its plugins. Every process that it starts inherits them.
     os.environ[CONFIG_VARIABLE] = str(config_path.absolute())

@@ -3,30 +3,30 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import uuid
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from typing import Any
 
-from prefixwall.engines.link import current_listing, labels_of
-from prefixwall.engines.prompt_inspection import PromptInspector
+import msgspec
+
+from prefixwall.core.settings import EngineSettings
+from prefixwall.core.stamps import Stamper
+from prefixwall.engines.catalogue_link import Prompt
+from prefixwall.engines.counting import Counting
+from prefixwall.engines.stamping import Stamping
 from prefixwall.engines.vllm.beam_search import is_follow_up, track_beam_searches
-from prefixwall.engines.vllm.labels import put_labels
 from prefixwall.engines.vllm.media import scope_media
-from prefixwall.engines.vllm.preamble import track_preambles
-from prefixwall.engines.vllm.prompts import prompt_of
 from prefixwall.errors import PrefixWallError
 from prefixwall.http.caller import Caller, current_caller
-from prefixwall.http.publishing import Confirmation
-from prefixwall.http.transfers import TRANSFER_FIELDS, Leg
-from prefixwall.policy.electorate import Ballot
-from prefixwall.policy.model import Namespace
-from prefixwall.policy.published import PublishOutcome
-from prefixwall.runtime.catalogue_reports import EngineReport
-from prefixwall.runtime.engine_settings import EngineSettings
-from prefixwall.runtime.labels import PromptFacts
-from prefixwall.runtime.metrics import Snapshot
+from prefixwall.http.steering import TRANSFER_FIELDS, Leg
+from prefixwall.reporting.accounts import Stats
 
 _FINISH_SECONDS = 10
+
+# The start-up proof sends this in place of a stamp.
+_forged_stamp: ContextVar[str] = ContextVar("prefixwall_forged_stamp", default="")
 
 
 class EngineLink:
@@ -35,24 +35,25 @@ class EngineLink:
         self._cores = client.engine_core
         self._allowed_fields = allowed_fields
 
-    @property
-    def ranks(self) -> int:
-        return len(self._cores.core_engines)
-
-    def attach(self, inspector: PromptInspector) -> None:
+    def attach(self, stamping: Stamping, counting: Counting) -> None:
         """Every route's requests pass `add_request_async`, in the task that serves the route."""
         stock_add, stock_shutdown = self._cores.add_request_async, self._client.shutdown
+        states = self._client.output_processor.request_states
         loop = asyncio.get_running_loop()
 
         async def add_request_async(request: Any) -> None:
-            facts, follow_up = PromptFacts(), is_follow_up()
             if caller := current_caller.get():
-                # The prefill leg has been billed and has voted. Here nearly all would be a hit.
-                follow_up |= caller.leg is Leg.DECODE
-                facts = await inspector.inspect(
-                    caller, prompt_of(request), current_listing.get(), follow_up
-                )
-            await stock_add(self.stamped(request, facts, follow_up))
+                prompt, shown_id = prompt_of(request), request.external_req_id or request.request_id
+                # The prefill leg has been billed and counted. Here nearly all would be a hit.
+                follow_up = is_follow_up() or caller.leg is Leg.DECODE
+                stamp = await stamping.stamp(caller, prompt, shown_id, follow_up)
+                if not follow_up and (state := states.get(request.request_id)):
+                    counting.watch(caller, prompt, stamp, functools.partial(_hit_of, state))
+                request.cache_salt = self._stamper.sign(stamp, request.request_id)
+            else:
+                request.cache_salt = _forged_stamp.get() or uuid.uuid4().hex
+            self._drop_steering(request, caller)
+            await stock_add(request)
 
         def shutdown(*args: Any, **kwargs: Any) -> None:
             self._let_engines_finish_writing(loop)
@@ -62,7 +63,6 @@ class EngineLink:
         self._client.shutdown = shutdown
         scope_media(self._client.renderer)
         track_beam_searches()
-        track_preambles(inspector.wants_preamble)
 
     def _let_engines_finish_writing(self, loop: asyncio.AbstractEventLoop) -> None:
         """On SIGTERM, vLLM kills its engines from a helper thread, with no time to clean up."""
@@ -74,12 +74,7 @@ class EngineLink:
             with contextlib.suppress(Exception):
                 asyncio.run_coroutine_threadsafe(call, loop).result(_FINISH_SECONDS)
 
-    def stamped(self, request: Any, facts: PromptFacts, follow_up: bool = False) -> Any:
-        caller = current_caller.get()
-        request.cache_salt = caller.stamp if caller else uuid.uuid4().hex
-        if caller:
-            request_id = request.external_req_id or request.request_id
-            put_labels(request, labels_of(caller, request_id, facts, follow_up))
+    def _drop_steering(self, request: Any, caller: Caller | None) -> None:
         params = request.sampling_params
         if params and (extras := params.extra_args):
             allowed = self._allowed_fields()
@@ -93,19 +88,12 @@ class EngineLink:
             request.sampling_params.extra_args = {
                 key: value for key, value in extras.items() if key not in dropped
             }
-        return request
 
     async def configure(self, settings: EngineSettings) -> None:
-        await self._call_engine_half("prefixwall_configure", settings.encode())
-
-    async def block_size(self) -> int:
-        """The tokens for each block hash, which is the unit that the engines share by."""
-        return int(min(await self._call_engine_half("prefixwall_block_size")))
-
-    async def _call_engine_half(self, name: str, *arguments: object) -> list[Any]:
-        """For the calls that may be the first to reach an engine."""
+        self._stamper = Stamper(settings.stamp_key)
+        encoded = msgspec.json.encode(settings).decode()
         try:
-            return list(await self._cores.call_utility_all_async(name, *arguments))
+            await self._cores.call_utility_all_async("prefixwall_configure", encoded)
         except Exception as error:
             raise PrefixWallError(
                 f"The engine half is not active ({error}). Install PrefixWall and set "
@@ -113,28 +101,8 @@ class EngineLink:
                 '"Failed to load plugin".'
             ) from None
 
-    async def snapshots(self) -> list[Snapshot]:
-        return list(await self._cores.call_utility_all_async("prefixwall_snapshot"))
-
-    async def listings(self) -> list[list[str] | None]:
-        return list(await self._cores.call_utility_all_async("prefixwall_listings"))
-
-    async def ballots(self) -> set[Ballot]:
-        cast = await self._cores.call_utility_all_async("prefixwall_ballots")
-        return {Ballot(*ballot) for of_engine in cast for ballot in of_engine}
-
-    async def retire(self, ballots: Collection[Ballot]) -> None:
-        await self._cores.call_utility_all_async("prefixwall_retire", list(map(tuple, ballots)))
-
-    async def confirmations(self, namespace: Namespace) -> list[Confirmation]:
-        receipts = await self._cores.call_utility_all_async("prefixwall_receipt", namespace.hex())
-        return [Confirmation(PublishOutcome(each[0]), *each[1:]) for each in receipts if each]
-
-    async def reports(self, reporter: str, unknown: Collection[str]) -> list[EngineReport]:
-        reports = await self._cores.call_utility_all_async(
-            "prefixwall_report", reporter, list(unknown)
-        )
-        return [EngineReport(*each) for each in reports if each]
+    async def stats(self) -> list[Stats]:
+        return list(await self._cores.call_utility_all_async("prefixwall_stats"))
 
     async def purge(self) -> bool:
         """Running requests are stopped and computed again, since their blocks cannot be freed."""
@@ -143,8 +111,8 @@ class EngineLink:
         await self._client.reset_encoder_cache()
         return all(resets)
 
-    async def cached_tokens(self, caller: Caller, tokens: list[int], rank: int) -> int:
-        """Runs a prompt on one engine, past the HTTP layer, and returns its hit."""
+    async def cached_tokens(self, sender: Caller | str, tokens: list[int], rank: int) -> int:
+        """Runs a prompt on one engine, past the HTTP layer. A string is sent as a forged stamp."""
         from vllm import PoolingParams, SamplingParams
         from vllm.inputs import tokens_input
 
@@ -156,12 +124,13 @@ class EngineLink:
             )
 
         async def run() -> int:
-            current_caller.set(caller)
+            current_caller.set(None if isinstance(sender, str) else sender)
+            _forged_stamp.set(sender if isinstance(sender, str) else "")
             outputs = await self._client.add_request(
                 f"prefixwall-{uuid.uuid4().hex}",
                 tokens_input(tokens),
                 params,
-                data_parallel_rank=self._rank_id(rank),
+                data_parallel_rank=rank if len(self._cores.core_engines) > 1 else None,
             )
             while not (output := await outputs.get()).finished:
                 pass
@@ -169,5 +138,16 @@ class EngineLink:
 
         return await asyncio.create_task(run())
 
-    def _rank_id(self, rank: int) -> int | None:
-        return rank if self.ranks > 1 else None
+
+def prompt_of(request: Any) -> Prompt:
+    tokens = request.prompt_token_ids or []
+    if request.prompt_embeds is not None:
+        tokens = []
+    elif request.mm_features:
+        tokens = tokens[: min(feature.mm_position.offset for feature in request.mm_features)]
+    return Prompt(tokens, request.lora_request.lora_name if request.lora_request else "")
+
+
+def _hit_of(state: Any) -> int | None:
+    """`state` is the API process's own record of a request."""
+    return None if state.is_prefilling else int(state.num_cached_tokens)

@@ -1,4 +1,4 @@
-"""Scopes vLLM's names for images, audio and video to the cache scope that sent them.
+"""Scopes vLLM's names for images, audio, video and embeddings to the cache scope that sent them.
 
 vLLM uses one name as the key in its processor, encoder and prefix caches, and a client may choose
 that name (`uuid`). Hashing it with the cache scope keeps a tenant from reaching another's media.
@@ -7,12 +7,10 @@ It also means that blocks with media are never shared.
 
 import contextvars
 import functools
-import hmac
-import os
 from collections.abc import Callable
 from typing import Any
 
-from prefixwall.http.caller import current_caller
+from prefixwall.engines.scoped_names import scoped_name
 
 
 def scope_media(renderer: Any) -> None:
@@ -30,19 +28,20 @@ def _with_context(submit: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _scope_hashes() -> None:
+    from vllm.multimodal.hasher import MultiModalHasher
     from vllm.multimodal.processing.inputs import ProcessorInputs
 
-    stock = ProcessorInputs.get_mm_hashes
+    stock_names, stock_hash = ProcessorInputs.get_mm_hashes, MultiModalHasher.hash_kwargs
 
     def get_mm_hashes(inputs: Any, *args: Any, **kwargs: Any) -> dict[str, list[str]]:
-        caller = current_caller.get()
-        scope = caller.requester.namespace if caller else os.urandom(16)
         return {
-            modality: [
-                hmac.digest(scope, name.encode(errors="surrogatepass"), "sha256").hex()
-                for name in names
-            ]
-            for modality, names in stock(inputs, *args, **kwargs).items()
+            modality: [*map(scoped_name, names)]
+            for modality, names in stock_names(inputs, *args, **kwargs).items()
         }
 
+    def hash_kwargs(*args: Any, **kwargs: Any) -> str:
+        """Embeddings that come with other media are named by this alone."""
+        return scoped_name(stock_hash(*args, **kwargs))
+
     ProcessorInputs.get_mm_hashes = get_mm_hashes
+    MultiModalHasher.hash_kwargs = staticmethod(hash_kwargs)

@@ -14,7 +14,7 @@ def register() -> None:
         # This server would ignore --middleware, so no later check would run.
         raise SystemExit("prefixwall: --grpc bypasses the HTTP server, and so every tenant check.")
     if not salt_only():
-        from prefixwall.engines.vllm import block_size, engine_hooks
+        from prefixwall.engines.vllm import batch_scales, engine_hooks
 
-        block_size.install()
         engine_hooks.install()
+        batch_scales.install()

@@ -8,9 +8,23 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prefixwall.config.schema import Config
+from prefixwall.engines.batch_scales import inspect_batch_scales
 from prefixwall.engines.findings import (
+    DEBUG_LOG,
+    FASTOKENS,
+    LOGS_PROMPTS,
+    NO_HTTP,
+    OWN_KEYS,
+    RUNS_DEMO_TOOLS,
+    RUNS_TEMPLATES,
+    TOKENIZER_CACHES,
+    TOOL_SERVER,
+    TRACES,
     Finding,
+    Reason,
+    Risk,
     Status,
+    exposing_flags,
     parse_release,
     refused_flags,
     refused_variables,
@@ -26,35 +40,60 @@ _ISOLATING_CONNECTORS = {
     "LMCacheMP": "keys on tokens and salt, so it isolates and shares nothing",
 }
 # These move a prompt's blocks from a prefill server to a decode server, and keep no cache.
-_TRANSFER_CONNECTORS = {"Nixl", "NixlPull", "NixlPush", "Mooncake", "MoRIIO"}
+_TRANSFER_CONNECTORS = {"Nixl", "NixlPull", "NixlPush", "Mooncake", "MooncakePull", "MoRIIO"}
 _TRANSFERS = "Prefill and decode apart"
 _LEAKING_CONNECTORS = {"LMCacheConnectorV1", "HF3FSKVConnector", "ExampleConnector"}
 
-_LOGS_PROMPTS = "writes prompts or outputs to the log."
 _REFUSED_FLAGS = {
-    "grpc": "bypasses the HTTP server, and so every tenant check.",
-    "api_key": "would turn tenants' keys away; PrefixWall checks keys itself.",
-    "enable_log_requests": _LOGS_PROMPTS,
-    "enable_log_outputs": _LOGS_PROMPTS,
-    "log_error_stack": "writes rejected requests to the log.",
+    "grpc": NO_HTTP,
+    "api_key": OWN_KEYS,
+    "enable_log_requests": LOGS_PROMPTS,
+    "enable_log_outputs": LOGS_PROMPTS,
+    "log_error_stack": Reason("writes rejected requests to the log.", Risk.PROMPT_LOGS),
+    "trust_request_chat_template": RUNS_TEMPLATES,
+    "trust_request_mm_kwargs": Reason(
+        "hands tenants' options to media processors, which can open any URL or file.",
+        Risk.MEDIA_OPTIONS,
+    ),
+    "ec_transfer_config": Reason(
+        "passes tenants' encoded media to other servers or to files, with no key.",
+        Risk.REMOTE_ENCODERS,
+    ),
 }
 _REFUSED_VARIABLES = {
-    "VLLM_USE_RUST_FRONTEND": "runs no middleware, and so no tenant check.",
-    "VLLM_API_KEY": _REFUSED_FLAGS["api_key"],
-    "VLLM_DEBUG_LOG_API_SERVER_RESPONSE": _LOGS_PROMPTS,
-    "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "lets one tenant's request id collide with another's.",
-    "VLLM_MEDIA_CACHE": "caches downloads by URL for all tenants.",
+    "VLLM_USE_RUST_FRONTEND": Reason("runs no middleware, and so no tenant check."),
+    "VLLM_API_KEY": OWN_KEYS,
+    "VLLM_DEBUG_LOG_API_SERVER_RESPONSE": LOGS_PROMPTS,
+    "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": Reason(
+        "lets one tenant's request id collide with another's."
+    ),
+    "VLLM_MEDIA_CACHE": Reason("caches downloads by URL for all tenants.", Risk.MEDIA_CACHE),
+    "VLLM_V1_USE_OUTLINES_CACHE": Reason(
+        "writes tenants' schemas to files, and never removes them.", Risk.GRAMMAR_FILES
+    ),
+    "VLLM_USE_FASTOKENS": FASTOKENS,
+    **TOKENIZER_CACHES,
+}
+_EXPOSING_FLAGS = {
+    "allowed_local_media_path": "lets every tenant use each file in that folder.",
+    "allowed_media_domains": "lets every tenant fetch from those hosts, even private ones.",
+    "mm_tensor_refs_config": "lets whoever may call /inference/v1/generate read that store.",
+    "ec_events_config": "can publish when media is cached, with no key. Keep tenants away from it.",
+    "otlp_traces_endpoint": TRACES,
+    "tool_server": TOOL_SERVER,
 }
 
 
 def require_safe_launch(
     args: Namespace, env: Mapping[str, str], version: str, config: Config, salt_only: bool
-) -> None:
+) -> list[Finding]:
+    """Returns the findings whose risk is accepted."""
     findings = list(inspect_launch(args, env, version, config, salt_only))
-    require_none_refused(findings)
-    for _, subject, text in findings:
-        if subject == _TRANSFERS:
-            _warn_once(f"{subject} {text}")
+    accepted = require_none_refused(findings, config.accept_risks)
+    for finding in findings:
+        if finding.subject == _TRANSFERS:
+            _warn_once(f"{finding.subject} {finding.text}")
+    return accepted
 
 
 @functools.cache
@@ -69,6 +108,11 @@ def inspect_launch(
     yield _release(version, salt_only)
     yield from refused_flags(args, _REFUSED_FLAGS)
     yield from refused_variables(env, _REFUSED_VARIABLES)
+    if getattr(args, "tool_server", None) == "demo":
+        yield Finding(Status.REFUSED, "--tool-server demo", *RUNS_DEMO_TOOLS)
+    if _setting(getattr(args, "aux_output_config", None), "object_key_prefix"):
+        text = "writes outputs to an object store, and replaces each request's salt. Remove it."
+        yield Finding(Status.REFUSED, "--aux-output-config object_key_prefix", text)
     plugins = env.get("VLLM_PLUGINS", switches.PLUGIN).split(",")
     if switches.PLUGIN not in plugins and not salt_only:
         yield Finding(Status.REFUSED, "VLLM_PLUGINS", "leaves the engine half out. Add prefixwall.")
@@ -81,6 +125,16 @@ def inspect_launch(
         yield from _connectors({"kv_connector": known.get(backend, backend)}, config)
     yield from _speculation(args)
     yield from _events(getattr(args, "kv_events_config", None))
+    yield from exposing_flags(args, _EXPOSING_FLAGS)
+    if env.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG":
+        yield Finding(Status.EXPOSED, "VLLM_LOGGING_LEVEL", DEBUG_LOG)
+    if env.get("VLLM_MEDIA_CONNECTOR", "http") != "http":
+        yield Finding(Status.EXPOSED, "VLLM_MEDIA_CONNECTOR", "may fetch media by its own rules.")
+    if salt_only:
+        text = "is not checked. One activation scale for a whole batch would leak tokens."
+        yield Finding(Status.EXPOSED, "Quantization", text)
+    else:
+        yield from inspect_batch_scales(config.accept_risks)
     if salt_only and (config.publish or config.cached_tokens == "own" or config.usage_log):
         text = "publish, cached_tokens and usage_log need the engine half, and have no effect."
         yield Finding(Status.EXPOSED, "--salt-only", text)
@@ -160,7 +214,7 @@ def _speculation(args: Namespace) -> Iterator[Finding]:
     suffix = "suffix" in (*methods, _setting(settings, "model"), getattr(args, "spec_model", None))
     if suffix and _setting(settings, "suffix_decoding_max_cached_requests") != 0:
         text = "drafts from other requests' outputs. Set suffix_decoding_max_cached_requests to 0."
-        yield Finding(Status.REFUSED, "Suffix decoding", text)
+        yield Finding(Status.REFUSED, "Suffix decoding", text, Risk.SHARED_DRAFTS)
 
 
 def _events(settings: Any) -> Iterator[Finding]:
@@ -170,6 +224,7 @@ def _events(settings: Any) -> Iterator[Finding]:
     endpoints = [_setting(settings, name) or "" for name in ("endpoint", "replay_endpoint")]
     if any(re.match(r"tcp://(\*|0\.0\.0\.0|\[?::\]?):", endpoint) for endpoint in endpoints):
         remedy = "Name an ipc:// path or one private address."
-        yield Finding(Status.REFUSED, "KV events", f"{text}, on all interfaces. {remedy}")
+        text = f"{text}, on all interfaces. {remedy}"
+        yield Finding(Status.REFUSED, "KV events", text, Risk.KV_EVENTS)
     else:
         yield Finding(Status.EXPOSED, "KV events", f"{text}. Keep tenants away from the endpoint.")

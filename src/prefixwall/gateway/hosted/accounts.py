@@ -7,8 +7,8 @@ from prefixwall.config.upstream import UpstreamAccount
 from prefixwall.errors import PrefixWallError
 from prefixwall.gateway.hosted.providers import Provider
 from prefixwall.gateway.upstreams.keys import bearer, read_key
-from prefixwall.identity.deployment import Deployment
-from prefixwall.identity.principals import Principal
+from prefixwall.tenants.deployment import Deployment
+from prefixwall.tenants.principals import Principal
 
 
 @dataclass(frozen=True)

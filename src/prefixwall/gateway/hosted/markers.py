@@ -3,12 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from prefixwall.approvals.bodies import CACHE_MARKERS
 from prefixwall.gateway.hosted.structure import api_objects
 from prefixwall.http.bodies import Body
-
-# Anthropic's marker and OpenAI's. Both are always removed, since a relay may translate one into the
-# other.
-_MARKERS = ("cache_control", "prompt_cache_breakpoint")
 
 
 class Marker(NamedTuple):
@@ -18,13 +15,18 @@ class Marker(NamedTuple):
 
 
 def take_markers(body: Body, *more_names: str) -> list[Marker]:
-    names = (*_MARKERS, *more_names)
+    """Both providers' markers, since a relay may translate one into the other."""
+    names = (*CACHE_MARKERS, *more_names)
     return [
         Marker(node, name, node.pop(name))
         for node in api_objects(body)
         for name in names
         if name in node
     ]
+
+
+def without_markers(node: Body) -> Body:
+    return {name: value for name, value in node.items() if name not in CACHE_MARKERS}
 
 
 def markers_named(name: str, markers: Iterable[Marker]) -> list[Marker]:

@@ -1,14 +1,19 @@
-"""How much of a hosted API's prompt is published.
+"""How much of a hosted API's prompt is published, or common to a tenant's users.
 
 The gateway cannot see how a provider renders a request, so it compares the request itself, piece
 by piece in the order of rendering. A field that it does not know might be rendered anywhere, and
 counts as coming first.
 """
 
+import copy
+import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from prefixwall.approvals.bodies import OPENING_ROLES
+from prefixwall.gateway.hosted.grammars import grammar_sources
 from prefixwall.http.bodies import Body
 
 _IN_ORDER = ("tools", "system", "messages", "input")
@@ -33,6 +38,9 @@ _NAMED_IN_LOG = (
     *("context_management", "fallbacks", "functions", "instructions", "output_config"),
     *("output_format", "prediction", "prompt", "response_format", "text", "web_search_options"),
 )
+# How models are known to spell the start of a turn. No provider says that it escapes these.
+_FORGED_TURN = re.compile(r"<\||(\n\n|\\n\\n)(Human|Assistant):")
+_LONGEST_FORGERY = 16
 
 
 class Piece(NamedTuple):
@@ -76,9 +84,11 @@ class PublishedBodies:
     """
 
     def __init__(self, bodies: Iterable[Body]) -> None:
-        self._root = _Node()
+        self._root, self._has_own_preamble = _Node(), False
         self._preambles: list[Body] = []
+        self._grammars: list[list[Body]] = []
         for body in bodies:
+            self._grammars.append(grammar_sources(body))
             self._preambles.append(_preamble(body))
             node = self._root
             for piece in _pieces(body):
@@ -86,8 +96,21 @@ class PublishedBodies:
                     node.children.append(child := _Node(piece.value))
                 node = child
 
+    def and_own_preamble(self) -> Self:
+        """For an account that only one tenant's users have: their preambles count as published."""
+        wider = copy.copy(self)
+        wider._has_own_preamble = True
+        return wider
+
     def prefix_of(self, body: Body) -> Prefix:
-        """The longest run of first pieces that a publication has too."""
+        """The run of first pieces that may be cached."""
+        published = self._published_prefix(body)
+        own = [*_opening(body)] if self._has_own_preamble else []
+        if len(own) <= max(len(published.pieces), 1):
+            return published
+        return Prefix(own, "messages", "a named user's conversation is never cached")
+
+    def _published_prefix(self, body: Body) -> Prefix:
         if not self._root.children:
             return Prefix([], reason="nothing is published")
         node = self._root
@@ -100,12 +123,39 @@ class PublishedBodies:
             node = child
         return Prefix(pieces)
 
+    def lacks_grammar_of(self, body: Body) -> bool:
+        """Whether the request has a grammar that no publication has."""
+        sources = grammar_sources(body)
+        if self._has_own_preamble and sources == grammar_sources({"tools": body.get("tools")}):
+            return False
+        return bool(sources) and sources not in self._grammars
+
     def _differing_field(self, body: Body) -> str:
         preamble = _preamble(body)
         for name in _NAMED_IN_LOG:
             if all(each.get(name) != preamble.get(name) for each in self._preambles):
                 return name
         return "a top-level field that may be part of the prompt"
+
+
+def _opening(body: Body) -> Iterator[Piece]:
+    """The tools and system text, as far as they cannot pass for a turn."""
+    before = ""
+    for piece in _pieces(body):
+        value: Any = piece.value
+        if not piece.place:
+            is_opening, texts = value.keys() <= {"instructions"}, value.values()
+        elif piece.holder is None:
+            is_opening, texts = isinstance(value, dict) and value.get("role") in OPENING_ROLES, ()
+        else:
+            is_text = piece.role in OPENING_ROLES and isinstance(value[1], str)
+            is_opening, texts = is_text or piece.role == "tools", value[1:]
+        # A provider may join parts with nothing between them, or with an empty line.
+        text = "".join(each if isinstance(each, str) else json.dumps(each) for each in texts)
+        if not is_opening or any(_FORGED_TURN.search(before + gap + text) for gap in ("", "\n\n")):
+            return
+        before = (before + text)[-_LONGEST_FORGERY:]
+        yield piece
 
 
 def _pieces(body: Body) -> Iterator[Piece]:

@@ -27,6 +27,9 @@ def refuse_references(body: Body) -> None:
     for name in _TOP_LEVEL_REFERENCES:
         if body.get(name):
             raise _refusal(name)
+    if isinstance(resumption := body.get("resumption"), dict) and resumption.get("token"):
+        remedy = "Send the turn so far in messages, with resumption disabled."
+        raise _refusal("resumption", "resumption.token", remedy)
     for node in api_objects(body):
         for name in _REFERENCES_AT_ANY_DEPTH.intersection(node):
             if node[name]:

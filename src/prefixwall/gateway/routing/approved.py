@@ -8,25 +8,23 @@ import asyncio
 
 from sqlalchemy import select
 
-from prefixwall.catalogue.catalogue import Catalogue
-from prefixwall.catalogue.entries import State
-from prefixwall.catalogue.replica import Replica, View
-from prefixwall.config.database import database_url
-from prefixwall.identity.deployment import Deployment
+from prefixwall.approvals.entries import State
+from prefixwall.approvals.replica import Replica, View
+from prefixwall.approvals.rows import decoded_text_of
+from prefixwall.gateway.payloads import NAMING_CHARACTERS
 from prefixwall.store.tables import entries
+from prefixwall.tenants.deployment import Deployment
 
-# This much of a system text must be approved, and names it. A shorter one saves too little.
-_NAMING_CHARACTERS = 256
 # Each request is compared with this much of every entry. It leaves room for a template's own text.
 _SEARCHED_CHARACTERS = 4096
 _BETWEEN_ENTRIES = "\0"
 
 
-def approved_beginning(system_text: str, approved_text: str) -> str | None:
-    # Templates trim the text.
-    beginning = system_text.lstrip()[:_NAMING_CHARACTERS]
-    is_usable = len(beginning) == _NAMING_CHARACTERS and _BETWEEN_ENTRIES not in beginning
-    return beginning if is_usable and beginning in approved_text else None
+def is_approved(system_beginning: str, approved_text: str) -> bool:
+    is_whole = len(system_beginning) == NAMING_CHARACTERS
+    return (
+        is_whole and _BETWEEN_ENTRIES not in system_beginning and system_beginning in approved_text
+    )
 
 
 class ApprovedText:
@@ -44,36 +42,33 @@ class ApprovedText:
     async def reconcile(self, deployment: Deployment) -> list[str]:
         config = deployment.config
         is_wanted = config.upstream.routing == "prefix"
-        url = database_url(config.database, deployment.path) if is_wanted else None
-        if self._replica and self._replica.url != url:
+        stored = deployment.directory.stored
+        follower = stored.follower if stored and is_wanted else None
+        if self._replica and self._replica.follower is not follower:
             self.close()
-        if url is None:
+        if follower is None:
             problem = f'{deployment.path}: routing = "prefix" needs the replicas\' `database`.'
             return [problem] if is_wanted else []
         if self._replica is None:
-            self._replica = Replica(url, deployment.directory.secret)
-            self._replica.start()
+            self._replica = Replica(follower, deployment.directory.secret)
         # Each decision makes a new view.
         if (view := self._replica.view) and view is not self._read_from:
-            self._text = await asyncio.to_thread(_read, view.catalogue)
+            self._text = await asyncio.to_thread(_read, view)
             self._read_from = view
-        return (
-            [fault] if self._replica.has_tried.is_set() and (fault := self._replica.fault) else []
-        )
+        return [self._replica.fault] if self._replica.has_failed else []
 
     def close(self) -> None:
         if self._replica:
-            self._replica.stop()
+            self._replica.close()
         self._replica, self._text, self._read_from = None, "", None
 
 
-def _read(catalogue: Catalogue) -> str:
-    query = select(entries.c.id, entries.c.text).where(
+def _read(view: View) -> str:
+    texts = [each.text.words for each in view.approved if not each.text.tenant]
+    of_tokens = select(entries).where(
         entries.c.decision == State.APPROVED, entries.c.text.is_not(None)
     )
-    with catalogue.database.reading() as connection:
-        beginnings = {
-            "".join(catalogue.key.unseal(row.text, row.id))[:_SEARCHED_CHARACTERS]
-            for row in connection.execute(query)
-        }
-    return _BETWEEN_ENTRIES.join(sorted(beginnings))
+    with view.catalogue.database.reading() as connection:
+        rows = connection.execute(of_tokens).all()
+    texts += ("".join(decoded_text_of(view.catalogue.key, row)) for row in rows)
+    return _BETWEEN_ENTRIES.join(sorted({text[:_SEARCHED_CHARACTERS] for text in texts}))

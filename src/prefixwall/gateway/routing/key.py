@@ -1,74 +1,50 @@
-"""Sets the routing key: a keyed function of a request's own cache scope and content.
+"""The routing key: a keyed function of a request's own cache scope and content.
 
 Nothing is remembered between requests, so no tenant's text can change where another's goes. Two
 scopes have a key in common only for text that the operator has approved.
 """
 
-from dataclasses import dataclass
-
 from prefixwall.config.upstream import Upstream
-from prefixwall.engines.vllm.routes import VLLM_ROUTES
-from prefixwall.gateway.calls import Incoming, Isolation, Outgoing
-from prefixwall.gateway.routing.approved import approved_beginning
+from prefixwall.core.rule import Sharing
+from prefixwall.gateway.calls import Incoming
+from prefixwall.gateway.payloads import RouterFacts
+from prefixwall.gateway.routing.approved import is_approved
 from prefixwall.http.bodies import Body
-from prefixwall.http.conversations import conversation_name, system_text
 from prefixwall.http.stored_responses import (
     CREATE_RESPONSE,
     ROUTE_TAG_BYTES,
     ask_for_route_tag,
     named_route_tag,
 )
-from prefixwall.policy.model import Sharing
-
-# `allow_fields` can let a client's through, and vllm-router prefers it to any other header.
-_SESSION_HEADER = "x-session-id"
 
 
-@dataclass(frozen=True, repr=False)
-class _Parsed(Incoming):
-    """Hands on the body that the key was made from, so that it is parsed only once."""
+def choose_routing_key(router: Upstream, request: Incoming, names: Body, facts: RouterFacts) -> str:
+    """If the request makes a response, this sets the id in `names` that will lead back to it.
 
-    body: Body
-
-    def parse(self) -> Body:
-        return self.body
-
-
-def rewrite_with_routing_key(
-    isolation: Isolation, router: Upstream, request: Incoming, approved_text: str
-) -> Outgoing:
-    body = {} if request.route in VLLM_ROUTES.uploads else request.parse()
-    key = _routing_key(router, request, body, approved_text)
+    The key need only spread requests over replicas, so it is short enough to fit in a route tag.
+    """
+    if (tag := named_route_tag(request.route, names)) is not None:
+        key = _masked(request, tag)
+    else:
+        parts = _what_counts(router, request, names, facts)
+        key = request.directory.secret.derive("routing key", *parts)[:ROUTE_TAG_BYTES]
     if request.route == CREATE_RESPONSE:
-        ask_for_route_tag(body, _masked(request, key))
-    outgoing = isolation.rewrite(_Parsed(**vars(request), body=body))
-    outgoing.headers.pop(_SESSION_HEADER, None)
-    outgoing.headers[router.routing_key_header] = key.hex()
-    return outgoing
-
-
-def _routing_key(router: Upstream, request: Incoming, body: Body, approved_text: str) -> bytes:
-    """It need only spread requests over replicas, so it is short enough to fit in a route tag."""
-    if (tag := named_route_tag(request.route, body)) is not None:
-        return _masked(request, tag)
-    parts = _what_counts(router, request, body, approved_text)
-    return request.directory.secret.derive("routing key", *parts)[:ROUTE_TAG_BYTES]
+        ask_for_route_tag(names, _masked(request, key))
+    return key.hex()
 
 
 def _what_counts(
-    router: Upstream, request: Incoming, body: Body, approved_text: str
+    router: Upstream, request: Incoming, names: Body, facts: RouterFacts
 ) -> list[str | bytes]:
-    routing, requester = router.routing, request.requester(body)
+    routing, requester = router.routing, request.requester(names)
     if routing == "tenant":
-        return [requester.namespace]
+        return [requester.preamble_owner]
     # A popular prefix needs a router that spills, and a response that was spilt cannot be found.
     may_meet_others = requester.sharing is not Sharing.NONE and request.route != CREATE_RESPONSE
-    if routing == "prefix" and may_meet_others:
-        beginning = approved_beginning(system_text(body), approved_text)
-        if beginning:
-            return ["approved", beginning]
-    # What is no conversation, such as a rerank or an upload, is spread by all of its content.
-    return [requester.namespace, *(conversation_name(body) or ("body", request.raw))]
+    beginning = facts["system_beginning"]
+    if routing == "prefix" and may_meet_others and is_approved(beginning, request.approved_text):
+        return ["approved", beginning]
+    return [requester.namespace, facts["conversation"]]
 
 
 def _masked(request: Incoming, value: bytes) -> bytes:

@@ -11,7 +11,8 @@ from prefixwall.gateway.upstreams.anthropic import ANTHROPIC
 from prefixwall.gateway.upstreams.examination import examine
 from prefixwall.gateway.upstreams.keys import read_key
 from prefixwall.gateway.upstreams.openai import OPENAI
-from prefixwall.identity.deployment import Deployment
+from prefixwall.tenants.deployment import Deployment
+from prefixwall.tenants.unused_adapters import warn_of_unused
 
 _PROVIDERS = {UpstreamKind.OPENAI: OPENAI, UpstreamKind.ANTHROPIC: ANTHROPIC}
 _HOSTED_KEYS = {"accounts", "relay", "accept_shared_cache"}
@@ -54,8 +55,12 @@ class IsolationChooser:
             settings = deployment.config.upstream
             key = read_key(settings, deployment.path, "upstream")
             if self._proved != (settings, key):
-                self.isolation = await examine(self.kind, self.address, key, deployment.directory)
-                self._proved = settings, key
+                engine = await examine(self.kind, self.address, key, deployment.directory)
+                self.isolation, self._proved = engine, (settings, key)
+                adapters = engine.models.adapters if engine.models else ()
+                await asyncio.to_thread(
+                    warn_of_unused, deployment.config, deployment.path, adapters
+                )
         self._without_problems = None if problems else deployment
         return problems
 

@@ -6,6 +6,7 @@ from prefixwall.gateway.hosted import usage
 from prefixwall.gateway.hosted.markers import markers_named, restore_markers, take_markers
 from prefixwall.gateway.hosted.prefixes import Piece, PublishedBodies
 from prefixwall.gateway.hosted.providers import CacheKeys, Confinement, Provider, SetAside
+from prefixwall.gateway.hosted.structure import api_objects
 from prefixwall.http.bodies import Body
 from prefixwall.http.refusals import RefusedError
 
@@ -30,6 +31,11 @@ def _set_aside(body: Body) -> SetAside:
     # Codex's ids for analytics, new on each turn. OpenAI's reference does not list the field, so
     # nothing promises that it stays out of the prompt. It goes upstream only if nothing is marked.
     fields = {"client_metadata": body.pop("client_metadata")} if "client_metadata" in body else {}
+    # The Responses API compiles a function's schema unless told not to. It promises nothing to a
+    # client that leaves `strict` out, so such a tool can do without, and need not be refused.
+    for node in api_objects({name: body.get(name) for name in ("tools", "input")}):
+        if node.get("type") == "function" and "name" in node and node.get("strict") is None:
+            node["strict"] = False
     return SetAside(take_markers(body), fields)
 
 

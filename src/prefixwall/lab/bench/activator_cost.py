@@ -14,13 +14,13 @@ from prefixwall.figures import new_figure
 from prefixwall.lab.bench import paired
 from prefixwall.lab.bench.arrivals import poisson, random_prompt
 from prefixwall.lab.bench.setup import Setup, plus_minus, spread
-from prefixwall.lab.bench.workloads import Sizes, rate_for
+from prefixwall.lab.bench.workloads import SELECTIVE, Sizes, rate_for
 from prefixwall.lab.client import ask, new_client
 from prefixwall.lab.managed_server import ManagedServer
 
 
 def run(setup: Setup, sizes: Sizes, pairs: int, window: float, samples: int) -> None:
-    settings = {"policy": "selective", "activator_window": window, "activator_samples": samples}
+    settings = {**SELECTIVE, "activator_window": window, "activator_samples": samples}
     ttfts: dict[bool, list[float]] = {False: [], True: []}
     cpu_shares, overlaps = [], []
     with setup.server(settings, sizes.users) as server:

@@ -7,18 +7,17 @@ import time
 import tracemalloc
 from typing import Any
 
+from prefixwall.core.rule import PolicyName
 from prefixwall.figures import grouped_bars, new_figure
-from prefixwall.lab.bench.engine_cost import BLOCK_SIZE, CASES, time_requests
+from prefixwall.lab.bench.engine_cost import BLOCK_SIZE, CASES, Case, time_requests
 from prefixwall.lab.bench.setup import Setup, plus_minus, spread
 from prefixwall.lab.starting import require_engine
-from prefixwall.policy.model import PolicyName
-from prefixwall.policy.wall import Wall
 from prefixwall.replay.simulation import UNLIMITED_LEDGER
 from prefixwall.replay.traces.model import requester_of
+from prefixwall.replay.wall import Wall
 
 PROMPT_TOKENS = (64, 2048, 131072)
 
-_POLICIES = (PolicyName.QUORUM, PolicyName.SELECTIVE)
 _BLOCKS = 2048 // BLOCK_SIZE
 _PROMPTS_PER_TENANT = 8
 _TIMED_REQUESTS = 1000
@@ -27,8 +26,8 @@ _TIMED_REQUESTS = 1000
 def run(setup: Setup, tracked_blocks: int) -> None:
     require_engine()
     added = {
-        case: {tokens: _measure_added_time(case, tokens, setup.repeats) for tokens in PROMPT_TOKENS}
-        for case in CASES
+        name: {tokens: _measure_added_time(case, tokens, setup.repeats) for tokens in PROMPT_TOKENS}
+        for name, case in CASES.items()
     }
     setup.show(
         ["Request", "Tokens", "Stock hashing, µs", "Added, µs", "Added, %"],
@@ -43,13 +42,10 @@ def run(setup: Setup, tracked_blocks: int) -> None:
             for tokens, row in sizes.items()
         ),
     )
-    ledgers: dict[str, Any] = {}
-    for policy in _POLICIES:
-        runs = [_measure_ledger(policy, tracked_blocks) for _ in range(setup.repeats)]
-        ledgers[policy] = {key: spread([one[key] for one in runs]) for key in runs[0]}
+    runs = [_measure_ledger(tracked_blocks) for _ in range(setup.repeats)]
+    ledger = {key: spread([one[key] for one in runs]) for key in runs[0]}
     setup.show(
-        ["Ledger", *_POLICIES],
-        ([key, *(plus_minus(ledgers[p][key], digits=2) for p in _POLICIES)] for key in runs[0]),
+        ["Ledger", "selective"], ([key, plus_minus(ledger[key], digits=2)] for key in ledger)
     )
 
     figure, (axes,) = new_figure()
@@ -61,15 +57,17 @@ def run(setup: Setup, tracked_blocks: int) -> None:
         for part in ("mean", "sd")
     )
     grouped_bars(axes, [f"{tokens:,}" for tokens in PROMPT_TOKENS], means, deviations)
-    axes.axhline(15, ls="--", color="black", label="target from 2,048 tokens")
+    axes.axhline(8, ls="--", color="black", label="target from 2,048 tokens")
     axes.set(xlabel="prompt tokens", ylabel="added, % of vLLM's hashing", yscale="log")
     axes.legend(frameon=False)
     setup.save(
-        "cost", {"added": added, "tracked_blocks": tracked_blocks, "ledger": ledgers}, figure
+        "cost",
+        {"added": added, "tracked_blocks": tracked_blocks, "ledger": {"selective": ledger}},
+        figure,
     )
 
 
-def _measure_added_time(case: str, tokens: int, repeats: int) -> dict[str, Any]:
+def _measure_added_time(case: Case, tokens: int, repeats: int) -> dict[str, Any]:
     runs = [time_requests(case, tokens, 15 if tokens > 10_000 else 300) for _ in range(repeats)]
     return {
         "stock": spread([one.stock for one in runs]),
@@ -83,21 +81,22 @@ def _prompt(blocks: int = _BLOCKS) -> list[bytes]:
     return [data[start : start + 32] for start in range(0, len(data), 32)]
 
 
-def _filled_wall(policy: PolicyName, prompts: int, blocks: int = _BLOCKS) -> Wall:
-    wall = Wall(policy, UNLIMITED_LEDGER, 0)
+def _filled_wall(prompts: int, blocks: int = _BLOCKS) -> Wall:
+    wall = Wall(PolicyName.SELECTIVE, UNLIMITED_LEDGER)
     for number in range(prompts):
         wall.place(requester_of(str(number // _PROMPTS_PER_TENANT)), _prompt(blocks), 0)
     return wall
 
 
-def _measure_ledger(policy: PolicyName, tracked_blocks: int) -> dict[str, float]:
+def _measure_ledger(tracked_blocks: int) -> dict[str, float]:
     prompts, results = tracked_blocks // _BLOCKS, {}
     tracemalloc.start()
-    wall = _filled_wall(policy, prompts)
-    results["bytes per block"] = tracemalloc.get_traced_memory()[0] / wall.ledger.tracked_blocks
+    wall = _filled_wall(prompts)
+    used = tracemalloc.get_traced_memory()[0]
+    results["bytes per block"] = used / wall.selective.ledger.tracked_blocks
     tracemalloc.stop()
 
-    for size, subject in (("empty", _filled_wall(policy, 0)), ("full", wall)):
+    for size, subject in (("empty", _filled_wall(0)), ("full", wall)):
         common = _prompt()
         new = [_prompt() for _ in range(_TIMED_REQUESTS)]
         results[f"new prompt, {size} ledger, µs"] = 1e6 * statistics.median(
@@ -109,8 +108,9 @@ def _measure_ledger(policy: PolicyName, tracked_blocks: int) -> dict[str, float]
     # Short prompts are the hard case: the same blocks in far more objects.
     for tokens in (2048, 64):
         blocks = tokens // BLOCK_SIZE
-        wall = _filled_wall(policy, tracked_blocks // blocks, blocks)
-        tables, longest = wall.ledger.tables, 0.0
+        wall = _filled_wall(tracked_blocks // blocks, blocks)
+        ledger, longest = wall.selective.ledger, 0.0
+        tables = ledger.balances, ledger.claims.by_first_block, ledger.paid.by_first_block
         gc.collect()
         while any(tables):
             longest = max(

@@ -12,7 +12,7 @@ from prefixwall.figures import new_figure
 from prefixwall.lab.bench.arrivals import miss_seconds, poisson, random_prompt
 from prefixwall.lab.bench.setup import Setup, plus_minus, spread
 from prefixwall.lab.client import ask, new_client
-from prefixwall.policy.overlap import kde_overlap
+from prefixwall.paper.overlap import kde_overlap
 
 
 def run(

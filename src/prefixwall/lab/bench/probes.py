@@ -15,6 +15,7 @@ from prefixwall.audit.endpoint.forging import turn_separator
 from prefixwall.config.editing import add_key
 from prefixwall.config.keys import Role
 from prefixwall.config.schema import DEFAULT_TENANT_HEADER
+from prefixwall.core.rule import PolicyName, Sharing
 from prefixwall.errors import PrefixWallError
 from prefixwall.figures import new_figure
 from prefixwall.http.usage_fields import cached_tokens
@@ -22,6 +23,7 @@ from prefixwall.lab.bench.arrivals import random_prompt
 from prefixwall.lab.bench.safekv_probes import SECRETS, told_apart_by_kind
 from prefixwall.lab.bench.setup import Setup
 from prefixwall.lab.managed_server import ManagedServer
+from prefixwall.lab.safekv.classifier import Classifier
 from prefixwall.lab.strategies import (
     FLOOD_PROMPT_BLOCKS,
     READER,
@@ -32,8 +34,6 @@ from prefixwall.lab.strategies import (
     capacity_for,
     told_apart,
 )
-from prefixwall.policy.model import PolicyName, Sharing
-from prefixwall.replay.safekv.classifier import Classifier
 
 _BLOCK_TOKENS = 32
 
@@ -53,12 +53,12 @@ class Column(NamedTuple):
 
     def model(self, capacity: int) -> Target:
         preamble_only = self.share == "preamble"
-        return ModelTarget(self.policy, capacity, None, preamble_only, self.default_sharing)
+        return ModelTarget(self.policy, capacity, preamble_only, self.default_sharing)
 
 
 COLUMNS = (
     *(Column(policy.value, policy) for policy in PolicyName),
-    Column("quorum", PolicyName.QUORUM, "preamble"),
+    Column("selective", PolicyName.SELECTIVE, "preamble"),
     # What `prefixwall init` writes.
     Column("init", PolicyName.ISOLATE, "preamble", Sharing.READ),
 )
@@ -185,12 +185,7 @@ def _engine(setup: Setup, stack: contextlib.ExitStack, candidates: int) -> Targe
         f"--num-gpu-blocks-override={capacity + 2}",
         f"--max-model-len={(FLOOD_PROMPT_BLOCKS + 1) * _BLOCK_TOKENS}",
     ]
-    settings = {
-        "ledger_tenants": 10**5,
-        "ledger_memory": "64GiB",
-        # `init` has a database. Nothing in it is approved, so it changes no other column.
-        "database": "sqlite:///prefixwall.db",
-    }
+    settings = {"ledger_tenants": 10**5, "ledger_memory": "64GiB"}
     server = stack.enter_context(setup.server(settings, 2 * candidates + 1, flags))
     gateway = add_key(server.config, "bench", Role.GATEWAY)
     server.set_tenants(server.tenant_keys, sharing="read")
@@ -210,7 +205,7 @@ def _engine(setup: Setup, stack: contextlib.ExitStack, candidates: int) -> Targe
     def under(column: Column) -> Callable[[], Target]:
         setup.console.print(f'Probing under {column.name}, with share = "{column.share}"')
         defaults = {"sharing": column.default_sharing.value}
-        server.configure(policy=column.policy.value, share=column.share, defaults=defaults)
+        server.start_afresh(policy=column.policy.value, share=column.share, defaults=defaults)
         return functools.partial(EngineTarget, server, client, gateway, capacity, separator)
 
     return under

@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from prefixwall.core.rule import Namespace, Requester, Sharing
+from prefixwall.lab.safekv.rules import Finder, SafeKV
 from prefixwall.lab.strategies import STRATEGIES, Place, capacity_for, chain, told_apart
-from prefixwall.policy.cache_model import CacheModel
-from prefixwall.policy.model import Namespace, Requester, Sharing, Voter
-from prefixwall.replay.safekv.rules import Finder, SafeKV
 from prefixwall.replay.traces.model import name_to_id
+from prefixwall.reporting.cache_model import CacheModel
 
 # The sentence that holds the candidate with this number.
 Secret = Callable[[int], str]
@@ -74,7 +74,7 @@ class SafeKVTarget:
 
     def send(self, account: str, blocks: Sequence[str], place: Place = Place.RAW) -> int:
         name, keys = name_to_id(account), chain(blocks)
-        requester = Requester(Namespace(name), Voter(name), Sharing.FULL)
+        requester = Requester(Namespace(name), name, Sharing.FULL)
         self._sentences = [sentence_for(block, self._secret) for block in blocks]
         placement = self._rules.place(requester, keys, range(len(blocks)), block_size=1)
         return self._cache.serve(name, keys, placement).blocks

@@ -9,7 +9,7 @@ from pathlib import Path
 from prefixwall.figures import COLOURS, new_figure
 from prefixwall.lab.bench import workloads
 from prefixwall.lab.bench.setup import Setup, plus_minus, spread
-from prefixwall.lab.bench.shapes import Call
+from prefixwall.lab.bench.shapes import PROBER, Call
 from prefixwall.lab.managed_server import ManagedServer
 
 _REFERENCES = ("open", "isolate", "selective")
@@ -29,8 +29,8 @@ def run(
     traffic = [workloads.build(setup, text, workload, sizes, seed) for seed in range(setup.repeats)]
     arms: dict[str, dict[str, object]] = {
         "open": {"policy": "open"},
-        **{f"{theta:g}": {"policy": "selective", "theta": theta} for theta in thetas},
-        "selective": {"policy": "selective"},
+        **{f"{theta:g}": {**workloads.SELECTIVE, "theta": theta} for theta in thetas},
+        "selective": {**workloads.SELECTIVE},
         "isolate": {"policy": "isolate"},
     }
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in arms}
@@ -42,7 +42,7 @@ def run(
             for name, settings in list(arms.items())[:: -1 if seed % 2 else 1]:
                 log = server.config.with_name(f"usage-{seed}-{name}.jsonl")
                 server.start_afresh(usage_log=str(log), **settings)
-                runs[name].append(one := _measure(server, log, calls, rate, seed, sizes.users))
+                runs[name].append(one := _measure(server, log, calls, rate, seed))
                 setup.console.print(
                     f"Repetition {seed + 1}, {name}: hit rate {one['hit_rate']:.1%}, "
                     f"mean TTFT {one['ttft_mean'] * 1000:.1f} ms, overlap {one['overlap']:.0%}"
@@ -83,13 +83,14 @@ def run(
 
 
 def _measure(
-    server: ManagedServer, log: Path, calls: Sequence[Call], rate: float, seed: int, users: int
+    server: ManagedServer, log: Path, calls: Sequence[Call], rate: float, seed: int
 ) -> dict[str, float]:
     replies = asyncio.run(workloads.play(server, "selective", calls, rate, seed))
     overlap = server.metric("prefixwall_activator_overlap")
     # With theta set, responses hide hits between tenants. The operator's log has them.
     records = [json.loads(line) for line in log.read_text().splitlines()]
-    counted = [record for record in records if record["tenant"] != server.tenant_name(users)]
+    prober = server.name_of(server.tenant_keys[PROBER])
+    counted = [record for record in records if record["tenant"] != prober]
     hits = sum(record["own_tokens"] + record["shared_tokens"] for record in counted)
     hit_rate = hits / sum(record["prompt_tokens"] for record in counted)
-    return workloads.measure(calls, replies, users) | {"hit_rate": hit_rate, "overlap": overlap}
+    return workloads.measure(calls, replies) | {"hit_rate": hit_rate, "overlap": overlap}

@@ -1,20 +1,22 @@
-"""End-to-end throughput beside stock vLLM's, when no two prompts share anything."""
+"""Throughput under `init`'s config beside stock vLLM's, if no two prompts share anything."""
 
 import asyncio
 import contextlib
+import ctypes
 import json
+import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import aiohttp
 
+from prefixwall.config.keys import new_key
 from prefixwall.errors import PrefixWallError
 from prefixwall.figures import COLOURS, new_figure
 from prefixwall.lab.bench import paired
 from prefixwall.lab.bench.arrivals import random_prompt
-from prefixwall.lab.bench.cpu_time import cpu_seconds, descendants
 from prefixwall.lab.bench.setup import Setup, spread
 from prefixwall.lab.starting import require_engine
 
@@ -46,11 +48,9 @@ StartTarget = Callable[[], contextlib.AbstractContextManager[Target]]
 
 def run(setup: Setup, sizes: Sizes, starts: int = 1) -> None:
     require_engine()
-    # Every request votes, which is the costliest path.
-    settings = {"votes_per_branch": 10**9, "ledger_tenants": sizes.concurrency}
     arms: dict[str, StartTarget] = {
-        "stock": lambda: _target(setup, None, sizes),
-        "quorum": lambda: _target(setup, settings, sizes),
+        "stock": lambda: _target(setup, False, sizes),
+        "isolate": lambda: _target(setup, True, sizes),
     }
     report(setup, measure_over_starts(setup, arms, sizes, starts), sizes)
 
@@ -67,16 +67,19 @@ def measure_over_starts(
             measured = asyncio.run(measure(setup, targets, sizes))
         for name in arms:
             rounds[name] += measured[name]
-        stock, ours = ([each.seconds for each in measured[name]] for name in ("stock", "quorum"))
+        stock, ours = ([each.seconds for each in measured[name]] for name in ("stock", "isolate"))
         setup.console.print(f"Start {number + 1}: {paired.ratio(stock, ours).show(3)} of stock's")
     return rounds
 
 
 @contextlib.contextmanager
-def _target(setup: Setup, settings: Mapping[str, object] | None, sizes: Sizes) -> Iterator[Target]:
-    others = descendants()
-    with setup.server(settings, sizes.concurrency, ["--gpu-memory-utilization=0.45"]) as server:
-        yield Target(server.url, server.tenant_keys, descendants() - others)
+def _target(setup: Setup, is_protected: bool, sizes: Sizes) -> Iterator[Target]:
+    """Stock vLLM checks a key too, as any server with tenants would."""
+    others, key = descendants(), new_key()
+    flags = ["--gpu-memory-utilization=0.45", *([] if is_protected else [f"--api-key={key}"])]
+    with setup.server({} if is_protected else None, sizes.concurrency, flags) as server:
+        keys = server.tenant_keys if is_protected else [key] * sizes.concurrency
+        yield Target(server.url, keys, descendants() - others)
 
 
 async def measure(
@@ -124,9 +127,9 @@ def report(setup: Setup, rounds: Mapping[str, Sequence[Round]], sizes: Sizes) ->
     seconds = {name: [each.seconds for each in runs] for name, runs in rounds.items()}
     cpu = {name: [each.cpu_us for each in runs] for name, runs in rounds.items()}
     rates = {name: [1 / each for each in runs] for name, runs in seconds.items()}
-    throughput = paired.ratio(seconds["stock"], seconds["quorum"])
-    cpu_ratio = paired.ratio(cpu["quorum"], cpu["stock"])
-    added = paired.difference(cpu["quorum"], cpu["stock"])
+    throughput = paired.ratio(seconds["stock"], seconds["isolate"])
+    cpu_ratio = paired.ratio(cpu["isolate"], cpu["stock"])
+    added = paired.difference(cpu["isolate"], cpu["stock"])
 
     overall_rates = [f"{statistics.harmonic_mean(runs):.2f}" for runs in rates.values()]
     mean_cpu = [f"{statistics.fmean(runs):.0f}" for runs in cpu.values()]
@@ -144,7 +147,7 @@ def report(setup: Setup, rounds: Mapping[str, Sequence[Round]], sizes: Sizes) ->
         axes.plot(range(1, len(runs) + 1), runs, marker=".", color=COLOURS[name], label=name)
     axes.set(xlabel="round", ylabel="requests/s", ylim=(0, None))
     axes.legend(frameon=False)
-    ratios = [ours / theirs for theirs, ours in zip(rates["stock"], rates["quorum"], strict=True)]
+    ratios = [ours / theirs for theirs, ours in zip(rates["stock"], rates["isolate"], strict=True)]
     results: dict[str, Any] = {
         "sizes": sizes._asdict(),
         **{name: spread(runs) for name, runs in rates.items()},
@@ -155,3 +158,23 @@ def report(setup: Setup, rounds: Mapping[str, Sequence[Round]], sizes: Sizes) ->
         "added_cpu_us": added._asdict(),
     }
     setup.save("throughput", results, figure)
+
+
+def descendants() -> set[int]:
+    """The ids of all processes under this one."""
+    # vLLM brings it along.
+    import psutil  # type: ignore[import-untyped]
+
+    return {child.pid for child in psutil.Process().children(recursive=True)}
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    """To the nanosecond. psutil's figures come in steps of 10 ms, too coarse for a short round."""
+    return sum(time.clock_gettime(_clock_of(pid)) for pid in pids)
+
+
+def _clock_of(pid: int) -> int:
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return clock.value

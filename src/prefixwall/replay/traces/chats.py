@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from prefixwall.http.conversations import BILLING_BLOCK, CACHE_MARKERS
+from prefixwall.approvals.bodies import BILLING_BLOCK, CACHE_MARKERS
 from prefixwall.replay.traces.model import RecordError
 from prefixwall.replay.traces.scopes import decoded
 

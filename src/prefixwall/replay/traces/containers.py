@@ -17,8 +17,8 @@ from enum import Enum
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple
 
-from prefixwall.catalogue.display.escaping import visible
 from prefixwall.replay.traces.model import Place, RecordError
+from prefixwall.suggestions.display.escaping import visible
 
 HEAD_BYTES = 2**20
 DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)

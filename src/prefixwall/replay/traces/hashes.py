@@ -23,15 +23,20 @@ def hash_prompt(scope: Scope, ids: object, is_bailian: bool) -> Prompt:
     content = _pack_ids(_parse_cell(ids) if isinstance(ids, str) else ids)
     tokens = _count(scope.get("inputlength")) or None
     block_size = _count(scope.get("blocksize")) or None
-    preamble = _count(given := scope.get("preambleblocks"))
-    if preamble is None and given not in (None, ""):
-        raise RecordError('"preamble_blocks" must be a whole number, 0 or more')
+    preamble = blocks_of(scope, "preamble")
     if is_bailian and tokens and not block_size:
         whole, rest = divmod(tokens, _BAILIAN_BLOCK)
         if len(content) // HASH_BYTES in (whole, whole + bool(rest)):
             # Its last id may be of a partial block, which no engine caches.
             content, block_size = content[: whole * HASH_BYTES], _BAILIAN_BLOCK
     return Prompt(content, HASH_BYTES, False, tokens, block_size, preamble)
+
+
+def blocks_of(scope: Scope, stretch: str) -> int | None:
+    blocks = _count(given := scope.get(f"{stretch}blocks"))
+    if blocks is None and given not in (None, ""):
+        raise RecordError(f'"{stretch}_blocks" must be a whole number, 0 or more')
+    return blocks
 
 
 def _count(value: object) -> int | None:

@@ -3,10 +3,11 @@
 import hashlib
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from prefixwall.policy.model import ID_BYTES, Namespace, Requester, Sharing, Voter
+from prefixwall.core.rule import ID_BYTES, Namespace, Requester, Sharing
 
 Record = dict[str, Any]
 
@@ -44,7 +45,7 @@ def name_to_id(name: str) -> bytes:
 def requester_of(tenant: str, namespace: str = "", sharing: Sharing = Sharing.FULL) -> Requester:
     return Requester(
         Namespace(name_to_id(f"{len(tenant)}:{tenant}{namespace}")),
-        Voter(name_to_id(tenant)),
+        name_to_id(tenant),
         sharing,
     )
 
@@ -66,3 +67,7 @@ def is_filled(value: object) -> bool:
 
 def counted(number: int, noun: str = "record") -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def with_counts(fields: Counter[str]) -> str:
+    return ", ".join(f"{label} in {counted(count)}" for label, count in fields.most_common())

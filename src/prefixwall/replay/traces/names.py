@@ -40,7 +40,10 @@ SENDERS = {
     Level.END_USER: _names("end_user end_user_id user_api_key_end_user_id"),
     Level.SESSION: _names("session_id session"),
 }
-END_USERS = _names("end_user end_user_id safety_identifier user user_id request_user_id")
+END_USERS = _names(
+    "x-prefixwall-user end_user end_user_id user_api_key_end_user_id safety_identifier user "
+    "user_id request_user_id username user_email"
+)
 LIKE_A_SENDER = re.compile(
     r".*(tenant|team|org|(?<!oper)ation|customer|account|workspace|project|client|app|user|group)"
     r"(id|uuid|name|alias|slug|key)|project|client|app|application|department|owner"

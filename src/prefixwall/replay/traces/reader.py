@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from prefixwall.catalogue.display.escaping import visible
 from prefixwall.errors import PrefixWallError
 from prefixwall.replay.requests import Request
 from prefixwall.replay.traces.containers import (
@@ -21,6 +20,7 @@ from prefixwall.replay.traces.json_records import document_path, document_record
 from prefixwall.replay.traces.model import Place, RecordError
 from prefixwall.replay.traces.records import Pending, Reading
 from prefixwall.replay.traces.table import CsvTable
+from prefixwall.suggestions.display.escaping import visible
 
 __all__ = ["Reading", "read_trace"]
 
@@ -94,7 +94,7 @@ def _records(part: Part, place: Place, reading: Reading) -> tuple[Iterator[objec
     if not head.startswith((b"{", b"[")):
         fields = reading.tenant_field, reading.prompt_field
         lines = _lines(part.stream, place)
-        return iter(CsvTable(lines, *fields, not reading.infer_sessions, MAX_LINE_CHARACTERS)), True
+        return iter(CsvTable(lines, *fields, reading.needs_tenant, MAX_LINE_CHARACTERS)), True
     path = document_path(head, is_whole=len(part.head) < HEAD_BYTES)
     if path is None:
         return line_records(_lines(part.stream, place)), False

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from prefixwall.policy.model import Action, Sharing
+from prefixwall.core.rule import Action, Sharing
 from prefixwall.replay.requests import Prompt, Request, Sender
 from prefixwall.replay.traces.bodies import (
     Body,
@@ -14,13 +14,13 @@ from prefixwall.replay.traces.bodies import (
     passed_over,
     refuse_unserved,
 )
-from prefixwall.replay.traces.hashes import hash_prompt
+from prefixwall.replay.traces.hashes import blocks_of, hash_prompt
 from prefixwall.replay.traces.lists import inner_records
-from prefixwall.replay.traces.model import RecordError, UnservedError, counted, is_null
+from prefixwall.replay.traces.model import RecordError, UnservedError, counted, is_null, with_counts
 from prefixwall.replay.traces.otlp import EXPORT_FIELDS, spans_of
 from prefixwall.replay.traces.rendering import Draft, Renderer
 from prefixwall.replay.traces.scopes import WRAPPER, Scope, scopes_of
-from prefixwall.replay.traces.senders import Senders
+from prefixwall.replay.traces.senders import NO_FIELD, Senders
 from prefixwall.replay.traces.times import Times
 
 _MOST_NAMES_KEPT = 100
@@ -53,11 +53,13 @@ class Reading:
         time_unit: str | None = None,
         prompt_field: str | None = None,
         infer_sessions: bool = False,
+        user_field: str | None = None,
     ) -> None:
         self.model, self.infer_sessions = model, infer_sessions
         self.tenant_field, self.prompt_field = tenant_field, prompt_field
+        self.needs_tenant = not infer_sessions and tenant_field != NO_FIELD
         self._renderer = Renderer(model, block_size)
-        self._senders = Senders(tenant_field, infer_sessions)
+        self._senders = Senders(tenant_field, user_field, infer_sessions)
         self._times = Times(time_field, time_unit)
         self._prompt_fields, self._passed_over = Counter[str](), Counter[str]()
         self._skipped = Counter[str]()
@@ -136,6 +138,7 @@ class Reading:
         if self._skipped and not self._prompt_fields:
             raise RecordError("holds no requests. " + " ".join(self._skip_notes()).rstrip("."))
         self._times.check_named_field()
+        self._senders.check_user_field()
 
     def _of_list(self, items: list[Any], wrapper: dict[str, Any]) -> list[Request | Pending]:
         """What the wrapper says, such as a tenant, holds for each item that does not say it."""
@@ -170,7 +173,7 @@ class Reading:
         is_linked = "parentchatid" in keys and "chatid" in keys
         tenant, user = self._senders.find(scopes, optional=is_linked)
         sender = (
-            _shadow_sender(scope, tenant, user)
+            _traced_sender(scope, tenant, user)
             if "sharing" in keys or "namespace" in keys
             else Sender(tenant, user)
         )
@@ -216,10 +219,10 @@ class Reading:
 
     def _prompt_notes(self) -> Iterator[str]:
         if self._prompt_fields:
-            yield f"Prompt: {_with_counts(self._prompt_fields)}."
+            yield f"Prompt: {with_counts(self._prompt_fields)}."
         if self._passed_over:
             yield (
-                f"Passed over for the prompt: {_with_counts(self._passed_over)}. Choose with "
+                f"Passed over for the prompt: {with_counts(self._passed_over)}. Choose with "
                 "--prompt-field, and call system text system_prompt."
             )
         if len(self._models) > 1:
@@ -242,22 +245,24 @@ class Reading:
             yield f"Skipped {counted(count)}: {reason}."
 
 
-def _shadow_sender(scope: Scope, tenant: str | None, user: str) -> Sender:
+def _traced_sender(scope: Scope, tenant: str | None, user: str) -> Sender:
     namespace = str(scope.get("namespace") or "")
     level = str(scope.get("sharing") or "").lower()
     if level in (Action.PUBLISH, Action.UNPUBLISH):
         return Sender(tenant, user, "", namespace, Sharing.READ, Action(level))
     try:
-        return Sender(tenant, user, "", namespace, Sharing(level) if level else None)
+        sender = Sender(tenant, user, "", namespace, Sharing(level) if level else None)
     except ValueError:
         raise RecordError('"sharing" must be "full", "read" or "none"') from None
+    if not (common := str(scope.get("common") or "")):
+        return sender
+    # A common stretch is a named user's preamble, or else an entry for the tenant.
+    if (blocks := blocks_of(scope, "common") or 0) == blocks_of(scope, "preamble"):
+        return sender._replace(common=common, user=namespace)
+    return sender._replace(common=common, tenant_blocks=blocks)
 
 
 def _is_truncated(source: str | bytes) -> bool:
     return (
         isinstance(source, str) and "truncated" in source and any(m in source for m in _TRUNCATED)
     )
-
-
-def _with_counts(fields: Counter[str]) -> str:
-    return ", ".join(f"{label} in {counted(count)}" for label, count in fields.most_common())

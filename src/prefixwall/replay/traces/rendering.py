@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from prefixwall.approvals.bodies import OPENING_ROLES
+from prefixwall.approvals.drafts import BOUNDARY_TOKENS, DUMMY_TURNS
 from prefixwall.errors import PrefixWallError
-from prefixwall.http.conversations import OPENING_ROLES, conversation_name
+from prefixwall.http.conversations import conversation_name
 from prefixwall.replay.requests import TOKEN_BYTES, Prompt
 from prefixwall.replay.traces.bodies import Chat, Content
 from prefixwall.replay.traces.chats import Message
 from prefixwall.replay.traces.model import RecordError, counted
 from prefixwall.replay.traces.tokenizing import Encoder, bounded_cache, pack_tokens, remember
-from prefixwall.runtime.preambles import BOUNDARY_TOKENS, DUMMY_TURNS
 
 _PREAMBLE_CACHE_BYTES = 32 * 2**20
 _CONVERSATION_BYTES = 16
@@ -168,7 +169,7 @@ class Renderer:
         )
 
     def _opening(self, chat: Chat) -> bytes:
-        """As the server finds it: see `prefixwall.runtime.preambles`."""
+        """As the server finds it: see `prefixwall.approvals.drafts`."""
         turns = list(itertools.takewhile(lambda m: m["role"] in OPENING_ROLES, chat.messages))
         switches = {
             name: value

@@ -97,7 +97,9 @@ class Layout:
             # The client wrote this one. LiteLLM's own `user` is the owner of the key.
             level = Level.END_USER
         depth, key = self.path.count("."), self.keys[name]
-        end_user = (names.END_USERS.index(name), -depth) if name in names.END_USERS else None
+        # The owner of a LiteLLM key never reaches the server as an end user.
+        is_user = name in names.END_USERS and not (self.is_litellm and level is Level.USER)
+        end_user = (names.END_USERS.index(name), -depth) if is_user else None
         return SenderField((level, depth, index), self.label(key), key, end_user)
 
     def _time(self, name: str) -> TimeField | None:

@@ -1,1 +1,0 @@
-"""The catalogue: prefixes that traffic suggests, and that the operator approves or denies."""

@@ -1,1 +1,0 @@
-"""The rules that place each block in a namespace. No I/O, no clock, no engine."""

@@ -1,0 +1,1 @@
+"""Counts preambles, and shows the operator what to review. Nothing here changes a hit."""

@@ -1,0 +1,298 @@
+"""Changes to the tenants in the database. Each lands whole or not at all."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, delete, func, inspect, select, update
+
+from prefixwall.config.adapters import TENANT
+from prefixwall.config.editing import require_unlisted_tenant
+from prefixwall.config.keys import digest, key_id, keys_with_id, new_id, new_key
+from prefixwall.config.reading import validate_values
+from prefixwall.config.schema import Config, Tenant
+from prefixwall.errors import PrefixWallError
+from prefixwall.store.changes import REMOVE, changing
+from prefixwall.store.database import Database
+from prefixwall.store.presence import Confirmations, confirm
+from prefixwall.store.tables import catalogue, changes, entries, tenant_keys, tenants
+from prefixwall.store.tightenings import Step, Tightening
+from prefixwall.tenants.stored.rows import StoredTenant
+
+MAX_KEYS = 100
+_ADD_KEY = "add key"
+_CREATE = "create"
+_PAGE_ROWS = 2000
+_HISTORY_ROWS = 50
+
+# Keys of a tenant's table. None puts one back to its default.
+Rules = Mapping[str, Any]
+
+
+class NotFoundError(PrefixWallError):
+    pass
+
+
+class ConflictError(PrefixWallError):
+    pass
+
+
+class _Draft:
+    """A tenant while it is being changed."""
+
+    def __init__(self, row: StoredTenant) -> None:
+        self.row = row
+
+    def require_listed(self) -> None:
+        if not self.row.is_listed:
+            raise NotFoundError(f"No tenant is named {self.row.name!r}.")
+
+    def set_rules(self, rules: Rules) -> None:
+        values = self.row.table.model_dump() | dict(rules)
+        values = {key: value for key, value in values.items() if value is not None}
+        checked = validate_values({"tenants": {self.row.name: values}})
+        self.row = self.row.with_table(checked.tenants[self.row.name])
+
+    def set_keys(self, keys: Sequence[str]) -> None:
+        self.row = self.row._replace(key_digests=" ".join(keys))
+
+    def rotate(self) -> None:
+        self.row = self.row._replace(id=new_id() if self.row.is_listed else None, rotation=new_id())
+
+    def remove(self) -> None:
+        self.row = StoredTenant(self.row.name, rotation=new_id())
+
+
+class TenantRegistry:
+    """`by` goes into the log of changes. Call `confirm` after a change."""
+
+    def __init__(self, database: Database, config: Config, by: str) -> None:
+        self.database, self.config, self.by = database, config, by
+        self.revision, self._has_tightened = 0, False
+
+    def find(self, name: str) -> StoredTenant | None:
+        with self.database.reading() as connection:
+            row = _row(connection, name)
+        return row if row.is_listed else None
+
+    def page(self, after: str = "", limit: int = _PAGE_ROWS) -> list[StoredTenant]:
+        query = select(tenants).where(tenants.c.name > after, tenants.c.rules.is_not(None))
+        with self.database.reading() as connection:
+            rows = connection.execute(query.order_by(tenants.c.name).limit(limit))
+            return [StoredTenant(*row) for row in rows]
+
+    def __iter__(self) -> Iterator[StoredTenant]:
+        after = ""
+        while page := self.page(after):
+            yield from page
+            after = page[-1].name
+
+    def history(self, name: str) -> Sequence[Row[Any]]:
+        """Its latest changes, newest first."""
+        query = select(changes).where(changes.c.tenant == name).order_by(changes.c.revision.desc())
+        with self.database.reading() as connection:
+            return connection.execute(query.limit(_HISTORY_ROWS)).all()
+
+    def create(self, name: str, rules: Rules) -> tuple[StoredTenant, str]:
+        """The new tenant and its key."""
+        key = new_key()
+        with self._changing(_CREATE, name) as draft:
+            if draft.row.is_listed:
+                raise ConflictError(f"There is a tenant named {name!r} already.")
+            if rules.get("adapters") is None and (draft.row.revision or self.config.gateways):
+                # The name has been, or may be, another tenant's. So may the adapters under it.
+                usual = self.config.adapters_under(self.config.defaults)
+                rules = {**rules, "adapters": [each for each in usual if TENANT not in each]}
+            draft.row = draft.row._replace(id=new_id())
+            draft.set_rules(rules)
+            draft.set_keys([digest(key)])
+        return draft.row, key
+
+    def add_key(
+        self, name: str, rules: Rules, rules_if_new: Rules | None = None
+    ) -> tuple[StoredTenant, str]:
+        """With `rules_if_new`, a tenant that is missing is created."""
+        key = new_key()
+        with self._changing(_ADD_KEY, name) as draft:
+            if not draft.row.is_listed and rules_if_new is not None:
+                draft.row = draft.row._replace(id=new_id())
+                draft.set_rules(rules_if_new)
+            draft.require_listed()
+            draft.set_rules(rules)
+            if len(draft.row.keys) >= MAX_KEYS:
+                raise ConflictError(f"A tenant may have {MAX_KEYS} keys. Revoke some first.")
+            draft.set_keys([*draft.row.keys, digest(key)])
+        return draft.row, key
+
+    def change(self, name: str, rules: Rules) -> StoredTenant:
+        with self._changing("change", name) as draft:
+            draft.require_listed()
+            draft.set_rules(rules)
+        return draft.row
+
+    def revoke(self, name: str, key_id: str | None, even_if_in_file: bool = False) -> int:
+        """Revokes the key with this id or, without one, all of the tenant's."""
+        with self._changing("revoke", name, even_if_in_file) as draft:
+            draft.require_listed()
+            revoked = keys_with_id(draft.row.keys, key_id)
+            if key_id is not None and len(revoked) != 1:
+                raise NotFoundError(
+                    f"That id matches {len(revoked)} of the keys of {name!r}. Take the id from "
+                    "`prefixwall keys list`."
+                )
+            draft.set_keys([key for key in draft.row.keys if key not in revoked])
+        return len(revoked)
+
+    def rotate(self, name: str, even_if_in_file: bool = False) -> StoredTenant:
+        """A name that is not listed may be that of a gateway's or an issuer's tenant."""
+        with self._changing("rotate", name, even_if_in_file) as draft:
+            if not draft.row.is_listed:
+                require_unlisted_tenant(self.config, name)
+            draft.rotate()
+        return draft.row
+
+    def remove(self, name: str) -> None:
+        with self._changing(REMOVE, name) as draft:
+            draft.require_listed()
+            draft.remove()
+
+    def repeat(self, lost: Tightening) -> None:
+        """Makes a change again. The tenant may itself have been lost."""
+        [step] = lost.steps
+        name, revoked = lost.tenant or "", step.get("revoked", ())
+        in_file = self.config.tenants.get(name, Tenant())
+        if any(key_id(key) in revoked for key in in_file.keys):
+            raise ConflictError("the config file has one of those keys. Revoke it there first.")
+        later = select(changes).where(changes.c.tenant == name, changes.c.steps.is_not(None))
+        with self.database.reading() as connection:
+            made = map(Tightening.of, connection.execute(later))
+            has_newer_rules = any("rules" in e.steps[0] and e.time > lost.time for e in made)
+        with self._changing(lost.action, name, even_if_in_file=True, again=lost) as draft:
+            if lost.action == REMOVE:
+                draft.remove()
+            if step.get("rotated"):
+                draft.rotate()
+            if draft.row.is_listed and not has_newer_rules and (rules := step.get("rules")):
+                draft.row = draft.row.with_table(Tenant.model_validate_json(rules))
+            draft.set_keys([k for k in draft.row.keys if key_id(k) not in revoked])
+
+    def confirm(self, file_may_overrule: bool = False) -> Confirmations:
+        def objection(row: Row[Any]) -> str:
+            is_overruled = row.overruled >= self.revision and not file_may_overrule
+            return "its config file lists the tenant, and takes precedence" if is_overruled else ""
+
+        return confirm(
+            self.database,
+            lambda row: row.revision >= self.revision,
+            objection,
+            for_keys=self._has_tightened,
+        )
+
+    @contextlib.contextmanager
+    def _changing(
+        self, action: str, name: str, even_if_in_file: bool = False, again: Tightening | None = None
+    ) -> Iterator[_Draft]:
+        if name in self.config.tenants and not even_if_in_file:
+            raise ConflictError(
+                f"{name!r} is listed in the config file. Change it there, or move it to the "
+                "database with `prefixwall keys import`."
+            )
+        with changing(self.database, action, name, self.by, again) as pending:
+            connection, revision = pending.connection, pending.revision
+            draft = _Draft(before := _row(connection, name))
+            yield draft
+            draft.row = after = draft.row._replace(revision=revision)
+            if after.is_listed and not before.is_listed and name in self.config.upstream.accounts:
+                raise ConflictError(
+                    f"[upstream.accounts] names {name!r}, and only a tenant of the config file "
+                    "gets its account. Add it with `prefixwall keys add`."
+                )
+            if after.group_name and after.rules != before.rules:
+                self._check_group(connection, after)
+            self._save(connection, before, after)
+            # One who signs up may take the name of a gateway's tenant, whose entries these are.
+            if action in (REMOVE, _CREATE):
+                _delete_entries(connection, name)
+            elif action == _ADD_KEY and not before.is_listed:
+                own = select(entries.c.id).where(entries.c.tenant == name).limit(1)
+                if entry := connection.scalar(own):
+                    raise ConflictError(
+                        f"{name!r} has entries of its own already, such as {entry}, which may be "
+                        "another customer's. Withdraw them, add the tenant, and add any again."
+                    )
+            pending.steps += filter(None, [_what_is_taken(before, after)])
+        # A revocation that finds no key may be the retry of one that was not confirmed.
+        self.revision, self._has_tightened = revision, bool(pending.steps) or action == "revoke"
+
+    def _check_group(self, connection: Connection, member: StoredTenant) -> None:
+        group = member.group_name
+        if any(tenant.group == group for tenant in self.config.tenants.values()):
+            raise ConflictError(
+                f'Group "{group}" is in the config file, and a group cannot be in both places. '
+                "Move it to the database with `prefixwall keys import`."
+            )
+        others = select(tenants).where(tenants.c.group_name == group, tenants.c.name != member.name)
+        other = connection.execute(others.limit(1)).first()
+        if other and _is_unshared(StoredTenant(*other)) != _is_unshared(member):
+            raise ConflictError(
+                f'Group "{group}" has one cache, so all of its tenants have `sharing = "none"` or '
+                "none of them has. Give this one another group, or none."
+            )
+
+    def _save(self, connection: Connection, before: StoredTenant, after: StoredTenant) -> None:
+        values = after._replace(group_id=after.group_id if after.group_name else None)._asdict()
+        row = self.database.insert(tenants).values(**values)
+        connection.execute(row.on_conflict_do_update(index_elements=["name"], set_=values))
+        if revoked := set(before.keys) - set(after.keys):
+            connection.execute(delete(tenant_keys).where(tenant_keys.c.digest.in_(revoked)))
+        for added in set(after.keys) - set(before.keys):
+            connection.execute(tenant_keys.insert().values(digest=added, tenant=after.name))
+        # As in the config file, a group's cache belongs to exactly these members. One that leaves,
+        # or is rotated, must not reach it again.
+        if (before.identity, before.group_name) != (after.identity, after.group_name):
+            for group in {before.group_name, after.group_name} - {None}:
+                members = update(tenants).where(tenants.c.group_name == group)
+                connection.execute(members.values(group_id=new_id(), revision=after.revision))
+
+
+def count_by_rules(url: str, name: str | None = None) -> Counter[Tenant]:
+    """Changes nothing, not even a database that is empty or of an older format."""
+    query = select(tenants.c.rules, func.count()).where(tenants.c.rules.is_not(None))
+    query = query if name is None else query.where(tenants.c.name == name)
+    with contextlib.closing(Database(url)) as database:
+        if database.is_empty():
+            return Counter()
+        with database.reading() as connection:
+            database.is_current(connection)
+            # Format 1 has no tenants.
+            if not inspect(connection).has_table(tenants.name):
+                return Counter()
+            rows = connection.execute(query.group_by(tenants.c.rules)).all()
+    return Counter({StoredTenant("", rules).table: count for rules, count in rows})
+
+
+def _delete_entries(connection: Connection, tenant: str) -> None:
+    if connection.execute(delete(entries).where(entries.c.tenant == tenant)).rowcount:
+        connection.execute(update(catalogue).values(revision=catalogue.c.revision + 1))
+
+
+def _what_is_taken(before: StoredTenant, after: StoredTenant) -> Step:
+    """Any change of rules counts, since one can loosen and tighten at once."""
+    step = {
+        "revoked": [key_id(key) for key in before.keys if key not in after.keys],
+        "rules": before.is_listed and after.rules != before.rules and after.rules,
+        "rotated": after.rotation != before.rotation,
+    }
+    return {name: value for name, value in step.items() if value}
+
+
+def _row(connection: Connection, name: str) -> StoredTenant:
+    # No name has other characters, and PostgreSQL would take some of them for a fault of its own.
+    is_storable = name.isascii() and name.isprintable()
+    row = is_storable and connection.execute(select(tenants).where(tenants.c.name == name)).first()
+    return StoredTenant(*row) if row else StoredTenant(name)
+
+
+def _is_unshared(row: StoredTenant) -> bool:
+    return row.table.sharing == "none"

@@ -1,0 +1,1 @@
+../no_kernels/compile_log.py
