@@ -28,7 +28,7 @@ from prefixwall.config.issuers import (
 from prefixwall.config.keys import Role
 from prefixwall.config.upstream import Upstream
 from prefixwall.core.rule import PolicyName
-from prefixwall.core.settings import SelectiveSettings
+from prefixwall.core.settings import PoolSettings, SelectiveSettings
 
 NAME_RULE = "1 to 128 letters, digits and . _ - @ : + |, starting with a letter or digit"
 NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@:+|-]{0,127}")
@@ -42,7 +42,7 @@ SCOPES = ("request", "user", "tenant", "pooled")
 
 _MIN_TENANT_BYTES = 4096
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_SELECTIVE = SelectiveSettings()
+_SELECTIVE, _POOL = SelectiveSettings(), PoolSettings()
 
 
 def duration_seconds(text: str) -> float:
@@ -110,6 +110,7 @@ AnyCase = BeforeValidator(_lower)
 Name = Annotated[str, AfterValidator(_name)]
 Digest = Annotated[str, AnyCase, AfterValidator(_digest)]
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+Pause = Annotated[float, BeforeValidator(_seconds), Field(ge=0, allow_inf_nan=False)]
 ClientSalt = Annotated[Literal["subdivide", "ignore"], AnyCase]
 Share = Annotated[Literal["prompt", "preamble"], AnyCase]
 CacheScope = Annotated[Literal["tenant", "user", "pooled", "request"], AnyCase]
@@ -245,6 +246,10 @@ class Config(ConfigTable):
     max_database_outage: Annotated[Duration, Field(ge=1)] = 3600
     suggest_after: Annotated[int, Field(strict=True, ge=2, le=MOST_SUGGEST_AFTER)] = 3
 
+    cache_hold: Pause = _POOL.hold_seconds
+    cache_ttl: Annotated[Duration, Field(ge=1)] | None = None
+    pinned_share: Annotated[float, Field(strict=True, ge=0, le=0.5)] = _POOL.pinned_share
+
     window: Duration = _SELECTIVE.window_seconds
     ledger_memory: ByteSize = ByteSize(_SELECTIVE.max_tenants * _SELECTIVE.tenant_bytes)
     ledger_tenants: Annotated[int, Field(strict=True, ge=1)] = _SELECTIVE.max_tenants
@@ -306,6 +311,11 @@ class Config(ConfigTable):
         for name, tenant in self.tenants.items():
             if unknown := sorted(set(tenant.gateways or ()).difference(self.gateways)):
                 yield f"tenants.{name}.gateways: no gateway is named {unknown[0]}."
+
+    def pool_settings(self) -> PoolSettings:
+        # `open` is the baseline, so it evicts as the stock engine does.
+        hold = 0 if self.policy is PolicyName.OPEN else self.cache_hold
+        return PoolSettings(hold, self.cache_ttl, self.pinned_share)
 
     def selective_settings(self) -> SelectiveSettings:
         shares = self.ledger_tenants + SELF_TEST_TENANTS

@@ -115,6 +115,13 @@ class Stamp(msgspec.Struct, array_like=True, gc=False):
     preamble_tokens: int = 0
     # The second boundary: tokens before it that are not public are common to the tenant.
     common_tokens: int = 0
+    # The rest is for the pool, and changes only how long blocks stay. This is the tenant's
+    # `sender`, also for a request that has a scope of its own.
+    holder: bytes = b""
+    # Guests, who may have any number of accounts, share one tenant's part of the pool.
+    is_guest: bool = True
+    # The server's own request for a pinned entry gives the pin's name.
+    pin: str = ""
 
     def __repr__(self) -> str:
         """A namespace must not reach a log."""

@@ -18,11 +18,20 @@ class SelectiveSettings:
 
 
 @dataclass(frozen=True)
+class PoolSettings:
+    # At 0, blocks go by age alone.
+    hold_seconds: float = 120
+    ttl_seconds: float | None = None
+    pinned_share: float = 0.1
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     stamp_key: bytes = field(repr=False)
     block_key: bytes = field(repr=False)
     policy: PolicyName = PolicyName.ISOLATE
     selective: SelectiveSettings = SelectiveSettings()
+    pool: PoolSettings = PoolSettings()
     # Set when an owner's rules have just been tightened. See paper/owners.py.
     stops_lending: bool = False
     # Absolute paths, or "" for none.

@@ -36,7 +36,19 @@ def current_scope() -> str | None:
     # Only an API process has this module, and an engine's process must not load it.
     callers = getattr(sys.modules.get("prefixwall.http.caller"), "current_caller", None)
     caller = callers and callers.get()
-    return caller.requester.salt if caller else None
+    return scope_of(caller.holder, caller.requester.salt) if caller else None
+
+
+def scope_of(holder: bytes, salt: str) -> str:
+    return f"{holder.hex()} {salt}"
+
+
+def forget(holder: bytes) -> None:
+    """Drops what this process has compiled for any of a tenant's scopes."""
+    start = scope_of(holder, "")
+    with _lock:
+        for key in [key for key in _kept if key[0].startswith(start)]:
+            del _kept[key]
 
 
 def call_in(scope: str | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

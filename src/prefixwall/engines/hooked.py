@@ -26,11 +26,13 @@ from prefixwall.engines.publishing import Publishing
 from prefixwall.engines.renderings import Render
 from prefixwall.engines.saved_tokens import SavedTokens
 from prefixwall.engines.stamping import Stamping
+from prefixwall.engines.tending import Tending
 from prefixwall.engines.upkeep import Upkeep
 from prefixwall.errors import PrefixWallError
-from prefixwall.http.caller import current_caller
+from prefixwall.http.caller import Caller, current_caller
 from prefixwall.http.guard import GuardRules
 from prefixwall.http.refusals import RefusedError
+from prefixwall.pool.tending import Chores, Report
 from prefixwall.reporting.accounts import Stats
 from prefixwall.reporting.line_writer import open_for_append
 from prefixwall.tenants.deployment import Deployment, LiveDeployment
@@ -50,6 +52,12 @@ class Link(Protocol):
     async def purge(self) -> bool:
         """Whether every tier of the cache was emptied."""
 
+    async def tend(self, chores: Chores) -> list[Report]:
+        """One for each pool. It also drops the blocks that have outlived `cache_ttl`."""
+
+    async def compute(self, caller: Caller, tokens: list[int]) -> None:
+        """Runs a prompt for the base model, in every pool."""
+
 
 class HookedAdapter(ABC):
     guard_rules: GuardRules
@@ -62,6 +70,7 @@ class HookedAdapter(ABC):
             self._reconcile_catalogue,
             self._reconcile_publications,
         )
+        self.tending = Tending(link.tend)
         self._ranks = 0
         self._unproved_ranks: set[int] = set()
         self._sending = asyncio.Lock()
@@ -225,6 +234,7 @@ def engine_settings(deployment: Deployment) -> EngineSettings:
         secret.derive("block key"),
         config.policy,
         config.selective_settings(),
+        config.pool_settings(),
         usage_log=_located(deployment, config.usage_log),
         trace=_located(deployment, config.shadow_trace),
         shows_own_hits=config.cached_tokens == "own" or config.theta is not None,

@@ -41,7 +41,9 @@ class Stamping:
             # Another tenant may choose the same id, and the usage log must tell the two apart.
             stamp.request_id += f"-{secrets.token_hex(8)}"
         stamp.client_salted, stamp.self_test = caller.client_salted, caller.self_test
-        stamp.follow_up = follow_up
+        stamp.follow_up, stamp.pin = follow_up or bool(caller.pin), caller.pin
+        if principal := caller.principal:
+            stamp.holder, stamp.is_guest = principal.sender, principal.is_guest
         return stamp
 
     async def _decide(self, caller: Caller, prompt: Prompt, follow_up: bool) -> Stamp:

@@ -31,10 +31,17 @@ class Caller:
     body_checked: bool = False
     # Part of the start-up proof.
     self_test: bool = False
+    # The server's own request for a pinned entry gives the pin's name. It is not billed.
+    pin: str = ""
     # It came with a pass, so its transfer fields are the router's. None for any other request.
     leg: Leg | None = None
     # What it says, if its route has a template and the catalogue may be asked about it.
     sent: Sent | None = field(default=None, repr=False)
+
+    @property
+    def holder(self) -> bytes:
+        """Whose its blocks are in the pool, and what else `forget` removes."""
+        return self.principal.sender if self.principal else b""
 
 
 # Set while the application serves a request. Every task that it starts inherits the value.

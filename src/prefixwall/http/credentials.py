@@ -31,7 +31,9 @@ COMMON_HEADER = "x-prefixwall-common"
 USER_HEADER = "x-prefixwall-user"
 # The tenant's adapters there: a MAC, a space and a `Grant` in JSON.
 GRANT_HEADER = "x-prefixwall-adapters"
-SCOPE_HEADERS = (SCOPE_HEADER, SHARE_HEADER, COMMON_HEADER, USER_HEADER, GRANT_HEADER)
+# Present if the tenant has `sharing = "read"` there, which a client's salt hides in the scope.
+GUEST_HEADER = "x-prefixwall-guest"
+SCOPE_HEADERS = (SCOPE_HEADER, SHARE_HEADER, COMMON_HEADER, USER_HEADER, GRANT_HEADER, GUEST_HEADER)
 
 _SCOPE = re.compile(r"(full|read|none) ([\w-]{43}) ([\w-]{43})")
 _COMMON = re.compile(r"(user|tenant|pooled) ([\w-]{43})")
@@ -106,6 +108,8 @@ def acting_tenant(directory: Directory, principal: Principal, headers: Headers) 
     tenant = directory.behind_gateway(principal, names[0])
     if user := ",".join(headers.getlist(USER_HEADER)):
         tenant = replace(tenant, user=user)
+    if GUEST_HEADER in headers:
+        tenant = replace(tenant, is_guest=True)
     if SCOPE_HEADER not in headers:
         return tenant
     if not (scope := _SCOPE.fullmatch(",".join(headers.getlist(SCOPE_HEADER)))):

@@ -23,6 +23,7 @@ COUNTERS = {
     "errors": "Errors inside PrefixWall. One inside a policy makes its request private.",
     "probing_alerts": "Log lines about a tenant that seems to probe.",
     "dropped_records": "Usage and trace lines that could not be written.",
+    "expired_blocks": "Private blocks dropped for having been idle for `cache_ttl`.",
     "withheld_tokens": "Prompt tokens past a flag of the selective policy.",
     "flags": "Blocks flagged by the selective policy.",
     "refused_entries": "Requests that met a full ledger.",
@@ -30,6 +31,8 @@ COUNTERS = {
 GAUGES = {
     "policy": "1 for the policy in force.",
     "published_prompts": "Prompts that are published outside the configured database.",
+    "pinned_blocks": "Blocks that pinned entries keep.",
+    "pool_failed": "1 once the engine's own eviction has taken over: no fairness, pins or expiry.",
     "lending_stopped": "1 from a tightening of an owner's rules until selective's window ends.",
     "ledger_bytes": "Bytes charged to the ledger, an upper bound on its size.",
     "ledger_limit_bytes": "The ledger's memory bound.",

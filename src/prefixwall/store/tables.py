@@ -82,6 +82,9 @@ entries = Table(
     Column("tenant", String),
     # What approved it: "review", "publisher" or "apply".
     Column("owner", String),
+    # Whether servers keep its blocks cached, and why one of them does not.
+    Column("is_pinned", Boolean),
+    Column("pin_fault", String),
     # Renewed by each server whose config lists it under `publish`.
     Column("listed_until", Double),
     # When a request with all of its text last got its tokens, and when one last did not.
@@ -198,4 +201,6 @@ replicas = Table(
     # Its `max_database_outage`, and its config's hash. Null for a process of an older release.
     Column("outage_seconds", Double),
     Column("config_sha256", String),
+    # JSON: what it has done for each recent `forget`.
+    Column("receipts", String),
 )

@@ -154,7 +154,11 @@ class Directory:
             stricter["share"] = "preamble"
         rules = rules.model_copy(update=stricter)
         return replace(
-            unlisted, sender=namesake.sender, counted_as=namesake.counted_as, rules=rules
+            unlisted,
+            sender=namesake.sender,
+            counted_as=namesake.counted_as,
+            rules=rules,
+            is_guest=unlisted.is_guest or namesake.is_guest,
         )
 
     def narrowed(self, tenant: Principal, sharing: str, owner: str, scope: str) -> Principal:
@@ -307,9 +311,8 @@ class Directory:
         # By name alone, so that a rotation keeps it. Traces hold it, so its label cannot change.
         sender = self.secret.derive("voter", "tenant", counted_as)[:ID_BYTES]
         grants = (Grant(owner or name, self.config.adapters_under(rules)),)
-        return Principal(
-            Role.TENANT, name, identity, seed, sender, rules, counted_as, grants=grants
-        )
+        fields = Role.TENANT, name, identity, seed, sender, rules, counted_as
+        return Principal(*fields, grants=grants, is_guest=rules.sharing == "read")
 
     def _token_tenant(self, holder: TokenHolder, rotation: tuple[str, ...]) -> Principal:
         seed = self.secret.derive("token tenant", holder.name, *rotation)

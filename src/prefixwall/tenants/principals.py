@@ -32,6 +32,8 @@ class Principal:
     grants: tuple[Grant, ...] = (Grant("", ()),)
     # Set where a gateway has narrowed `namespace_seed` to one user: what its colleagues have too.
     common_seed: bytes = field(default=b"", repr=False)
+    # Whether it has `sharing = "read"`, here or at a gateway. No salt of its own can change that.
+    is_guest: bool = False
 
     @property
     def addressee(self) -> str:

@@ -31,9 +31,10 @@ from prefixwall.engines.sglang.purging import purge
 from prefixwall.engines.sglang.routes import SGLANG_ROUTES, current_route
 from prefixwall.engines.stamping import Stamping
 from prefixwall.engines.weights import Weights
-from prefixwall.http.caller import current_caller
+from prefixwall.http.caller import Caller, current_caller
 from prefixwall.http.stored_responses import CREATE_RESPONSE
 from prefixwall.logs import log_error
+from prefixwall.pool.tending import Chores, Report
 from prefixwall.reporting.accounts import Stats
 
 # With any of these, the cached values follow from more than the tokens before them.
@@ -144,6 +145,12 @@ class EngineLink:
     async def purge(self) -> bool:
         # A client that hangs up must not leave the server paused.
         return await asyncio.shield(purge(self._manager))
+
+    async def tend(self, chores: Chores) -> list[Report]:
+        return [Report(fault="SGLang's pool is left to SGLang")]
+
+    async def compute(self, caller: Caller, tokens: list[int]) -> None:
+        raise NotImplementedError
 
     def close(self) -> None:
         if self._half:

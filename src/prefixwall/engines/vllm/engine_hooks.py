@@ -7,11 +7,14 @@ from typing import Any
 
 import msgspec
 
+from prefixwall.core.rule import Stamp, one_off
 from prefixwall.core.settings import EngineSettings
 from prefixwall.engines.engine_half import Admission, EngineHalf
-from prefixwall.engines.grammars import call_in
-from prefixwall.engines.vllm import grammars
+from prefixwall.engines.grammars import call_in, scope_of
+from prefixwall.engines.vllm import grammars, overwriting
+from prefixwall.engines.vllm.pool_keeper import PoolKeeper
 from prefixwall.logs import show_logs
+from prefixwall.pool.tending import Chores, Report
 from prefixwall.reporting.accounts import Stats
 
 
@@ -53,7 +56,8 @@ def admit(half: EngineHalf, incoming: Any, build: Callable[[Any], Any]) -> Any:
     stamp = half.stamper.verify(incoming.cache_salt, incoming.request_id)
     incoming.cache_salt = None
     # This also starts to compile any grammar.
-    built = call_in(stamp.requester.salt if stamp else os.urandom(16).hex(), build, incoming)
+    scope = scope_of(stamp.holder, stamp.requester.salt) if stamp else os.urandom(16).hex()
+    built = call_in(scope, build, incoming)
     request = built[0]
     content = request.block_hashes
     admission = half.admit(stamp, content, request.num_prompt_tokens)
@@ -62,6 +66,11 @@ def admit(half: EngineHalf, incoming: Any, build: Callable[[Any], Any]) -> Any:
     request._block_hasher = StoredKeyHasher(half, admission, content, request._block_hasher, salt)
     request.block_hashes = half.cipher.seal_prompt(admission.placement, content)
     return built
+
+
+def stamp_of(request: Any) -> Stamp:
+    hasher = request._block_hasher
+    return hasher.admission.stamp if isinstance(hasher, StoredKeyHasher) else Stamp(one_off())
 
 
 def report_first_output(request: Any, stats: Any) -> None:
@@ -79,6 +88,7 @@ def install() -> None:
     from vllm.v1.request import Request
 
     grammars.install()
+    overwriting.install()
     stock_preprocess = EngineCore.preprocess_add_request
     stock_shutdown = EngineCore.shutdown
     stock_take_stats = Request.take_prefill_stats
@@ -91,7 +101,10 @@ def install() -> None:
             # No API process has sent settings, so no stamp can be checked.
             request.cache_salt = os.urandom(16).hex()
             return call_in(request.cache_salt, stock_preprocess, engine, request)
-        return admit(half, request, functools.partial(stock_preprocess, engine))
+        built = admit(half, request, functools.partial(stock_preprocess, engine))
+        if (stamp := stamp_of(built[0])).pin:
+            engine.prefixwall_keeper.offer(stamp, built[0].block_hashes)
+        return built
 
     def take_prefill_stats(request: Any) -> Any:
         stats = stock_take_stats(request)
@@ -103,7 +116,7 @@ def install() -> None:
         _finish_writing(engine)
         stock_shutdown(engine, *args, **kwargs)
 
-    EngineCore.prefixwall = None
+    EngineCore.prefixwall = EngineCore.prefixwall_keeper = None
     EngineCore.shutdown = shutdown
     EngineCore.preprocess_add_request = preprocess_add_request
     Request.take_prefill_stats = take_prefill_stats
@@ -111,6 +124,7 @@ def install() -> None:
     # sure to have every hook above.
     EngineCore.prefixwall_configure = _configure
     EngineCore.prefixwall_stats = _stats
+    EngineCore.prefixwall_tend = _tend
     EngineCore.prefixwall_finish_writing = _finish_writing
 
 
@@ -123,14 +137,23 @@ def _configure(engine: Any, encoded_settings: str) -> None:
         # than blocks, and context parallelism makes them coarser.
         hash_size = scheduler.hash_block_size
         cache_blocks = scheduler.kv_cache_config.num_blocks * scheduler.block_size // hash_size
+        engine.prefixwall_keeper = PoolKeeper(engine, stamp_of)
         engine.prefixwall = EngineHalf(settings, hash_size, cache_blocks)
     else:
         engine.prefixwall.configure(settings)
+    engine.prefixwall_keeper.configure(settings.pool)
 
 
 def _stats(engine: Any) -> Stats:
     half: EngineHalf | None = engine.prefixwall
-    return half.stats() if half else {}
+    return half.stats() | engine.prefixwall_keeper.stats() if half else {}
+
+
+def _tend(engine: Any, encoded_chores: str) -> str:
+    keeper: PoolKeeper | None = engine.prefixwall_keeper
+    chores = msgspec.json.decode(encoded_chores, type=Chores)
+    report = keeper.tend(chores) if keeper else Report(fault="one of its engines is starting")
+    return msgspec.json.encode(report).decode()
 
 
 def _finish_writing(engine: Any) -> None:

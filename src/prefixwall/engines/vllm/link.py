@@ -21,6 +21,7 @@ from prefixwall.engines.vllm.media import scope_media
 from prefixwall.errors import PrefixWallError
 from prefixwall.http.caller import Caller, current_caller
 from prefixwall.http.steering import TRANSFER_FIELDS, Leg
+from prefixwall.pool.tending import Chores, Report
 from prefixwall.reporting.accounts import Stats
 
 _FINISH_SECONDS = 10
@@ -110,6 +111,15 @@ class EngineLink:
         await self._client.reset_mm_cache()
         await self._client.reset_encoder_cache()
         return all(resets)
+
+    async def tend(self, chores: Chores) -> list[Report]:
+        encoded = msgspec.json.encode(chores).decode()
+        reports = await self._cores.call_utility_all_async("prefixwall_tend", encoded)
+        return [msgspec.json.decode(each, type=Report) for each in reports]
+
+    async def compute(self, caller: Caller, tokens: list[int]) -> None:
+        for rank in range(len(self._cores.core_engines)):
+            await self.cached_tokens(caller, tokens, rank)
 
     async def cached_tokens(self, sender: Caller | str, tokens: list[int], rank: int) -> int:
         """Runs a prompt on one engine, past the HTTP layer. A string is sent as a forged stamp."""

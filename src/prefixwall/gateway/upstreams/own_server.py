@@ -16,6 +16,7 @@ from prefixwall.http.bodies import Body, end_user
 from prefixwall.http.credentials import (
     COMMON_HEADER,
     GRANT_HEADER,
+    GUEST_HEADER,
     SCOPE_HEADER,
     SCOPE_HEADERS,
     SHARE_HEADER,
@@ -75,6 +76,8 @@ class OwnServer(Vllm):
         patterns = grant.patterns + request.directory.config.public_adapters
         grant = Grant(grant.owner, patterns, tuple(p for each in grants for p in each.taken))
         outgoing.headers[GRANT_HEADER] = relay_grant(secret, grant)
+        if tenant.is_guest:
+            outgoing.headers[GUEST_HEADER] = "1"
         if requester.common:
             common = as_text(secret.derive("upstream salt", requester.common))
             outgoing.headers[COMMON_HEADER] = f"{tenant.rules.scope} {common}"

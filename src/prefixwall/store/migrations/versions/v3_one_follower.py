@@ -26,6 +26,8 @@ def upgrade() -> None:
     ):
         for name in names:
             op.add_column("entries", Column(name, kind))
+    op.add_column("entries", Column("is_pinned", Boolean))
+    op.add_column("entries", Column("pin_fault", String))
     op.create_index("entries_by_fingerprint", "entries", ["fingerprint"])
     op.create_index("entries_by_tenant", "entries", ["tenant"])
     op.execute("UPDATE entries SET tokens = 16 * blocks")
@@ -45,3 +47,4 @@ def upgrade() -> None:
     op.create_index("changes_by_token", "changes", ["token"])
     op.add_column("replicas", Column("outage_seconds", Double))
     op.add_column("replicas", Column("config_sha256", String))
+    op.add_column("replicas", Column("receipts", String))

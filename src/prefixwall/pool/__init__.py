@@ -1,0 +1,1 @@
+"""Which cached blocks go, and which stay. Nothing here changes who can hit a block."""
