@@ -168,6 +168,11 @@ class HookedAdapter(ABC):
         if not await self._link.purge():
             raise RefusedError(503, "purge_failed", "A cache tier was not emptied. Try again.")
 
+    async def forget(self, holders: tuple[bytes, ...]) -> list[Report]:
+        """Renderings are kept by namespace and not by holder, so all of them go."""
+        self._catalogue.renderings.forget()
+        return await self.tending.tend(holders)
+
     async def _engine_stats(self) -> list[Stats]:
         engines = await self._link.stats()
         for stats in engines:

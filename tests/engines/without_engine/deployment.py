@@ -35,6 +35,7 @@ from prefixwall.engines.vllm.adapter import GUARD_RULES
 from prefixwall.http.caller import Caller, current_caller
 from prefixwall.http.publishing import send_publication
 from prefixwall.http.routes import RANK_HEADER, route_path
+from prefixwall.pool.tending import Report
 from prefixwall.reporting.cache_model import CacheModel
 from prefixwall.store.tables import entries
 from prefixwall.suggestions.review import Review
@@ -63,9 +64,13 @@ class Engine:
 
     def __init__(self, block_tokens=BLOCK_TOKENS, capacity=None):
         self.block_tokens, self.half = block_tokens, None
+        self._given_capacity = capacity
         self.cache, self._capacity = CacheModel(capacity), capacity or 1000
         # The last request's.
         self.admission = None
+        # The room for pins, what each has offered, what each keeps, and each call's chores.
+        self.pin_tokens, self.offers, self.pinned, self.chores = 10**6, {}, {}, []
+        self.pool_fault = ""
 
     def configure(self, settings):
         settings = msgspec.json.decode(msgspec.json.encode(settings), type=EngineSettings)
@@ -81,12 +86,30 @@ class Engine:
         keys = [
             hashlib.sha256(prompt.adapter.encode() + pack(tokens[:end])).digest() for end in ends
         ]
-        admission = half.admit(half.stamper.verify(signed, request_id), keys, len(tokens))
+        stamp = half.stamper.verify(signed, request_id)
+        admission = half.admit(stamp, keys, len(tokens))
+        if stamp.pin and (shared := max(stamp.public_tokens, stamp.common_tokens) // size):
+            self.offers[stamp.pin] = shared * size
         stored = half.cipher.seal_prompt(admission.placement, keys)
         hit = self.cache.serve_stored(b"", stored, None).blocks
         half.first_output(admission, hit * size)
         self.admission = admission
         return hit
+
+    def tend(self, chores):
+        """It only keeps the accounts of pins. No block is held or removed."""
+        self.chores.append(chores)
+        if self.pool_fault:
+            return Report(fault=self.pool_fault)
+        self.offers = {name: self.offers[name] for name in chores.pins if name in self.offers}
+        self.pinned, room = {}, self.pin_tokens
+        for name, tokens in self.offers.items():
+            self.pinned[name] = tokens if tokens <= room else 0
+            room -= self.pinned[name]
+        return Report(dict(self.pinned), self.pin_tokens)
+
+    def purge(self):
+        self.cache, self.offers, self.pinned = CacheModel(self._given_capacity), {}, {}
 
     def metrics(self):
         return {name: value for name, value in self.half.stats().items() if name not in _NOT_COUNTS}
@@ -94,7 +117,7 @@ class Engine:
 
 class Link:
     def __init__(self, engines):
-        self.engines, self.is_down = engines, False
+        self.engines, self.is_down, self.computed = engines, False, []
 
     async def configure(self, settings):
         if self.is_down:
@@ -105,6 +128,22 @@ class Link:
 
     async def stats(self):
         return [engine.half.stats() if engine.half else {} for engine in self.engines]
+
+    async def purge(self):
+        for engine in self.engines:
+            engine.purge()
+        return True
+
+    async def tend(self, chores):
+        if self.is_down:
+            raise ConnectionError
+        return [engine.tend(chores) for engine in self.engines]
+
+    async def compute(self, caller, tokens):
+        self.computed.append(caller.pin)
+        for engine in self.engines:
+            stamp = await self.stamping.stamp(caller, Prompt(tokens), "pin")
+            engine.serve(self.stamper.sign(stamp, "pin"), "pin", Prompt(tokens))
 
 
 class Adapter(HookedAdapter):
@@ -148,7 +187,7 @@ class Adapter(HookedAdapter):
         return ServedModel(self._names, self._front_end.tokenizer, block_tokens)
 
     def _attach(self, stamping, counting):
-        pass
+        self._link.stamping = stamping
 
     async def _prove(self, rank):
         pass
