@@ -2,7 +2,8 @@
 
 When a block must go, the oldest goes if it has been idle for `cache_hold`. Otherwise the holder
 with most blocks loses its oldest. Guests count as one holder, and the same rule applies among them.
-Public blocks go only by age, unless they fill half of the pool.
+Public blocks go only by age, unless they fill more than half of the pool. Then the same rule
+applies to them alone, by who computed them.
 
 The choice reads counts and times. It never sees a token or a block's key.
 """
@@ -17,7 +18,7 @@ TURN_BLOCKS = 32
 
 
 class Holder:
-    """A tenant, or its group. It holds each block that it computed, until that is used again."""
+    """A tenant, or its group. It holds each block that it computed, until that is evicted."""
 
     __slots__ = ("blocks", "filed", "idle", "name", "ranking", "serial")
 
@@ -56,29 +57,47 @@ class _Ranking:
         return None
 
 
+class _Part:
+    """The holders of the private blocks, or of the public ones."""
+
+    def __init__(self) -> None:
+        self.tenants, self.guests = _Ranking(), _Ranking()
+
+    def largest(self) -> Holder | None:
+        tenant, guest = self.tenants.largest(), self.guests.largest()
+        if guest and (tenant is None or self.guests.blocks >= tenant.blocks):
+            return guest
+        return tenant
+
+
 class Holders:
     def __init__(self, pool_blocks: int) -> None:
-        self._tenants, self._guests = _Ranking(), _Ranking()
+        self._private, self._public = _Part(), _Part()
         self._serials = itertools.count()
-        self.public = Holder(b"", _Ranking(), -1)
+        self._nobody = Holder(b"", _Ranking(), -1)
         # Otherwise a tenant could empty all other caches by sending every approved text in turn.
         self._most_public = pool_blocks // 2
 
-    def of(self, name: bytes, is_guest: bool) -> Holder:
+    def of(self, name: bytes, is_guest: bool, is_public: bool = False) -> Holder:
         """Give it a block next. One that has none left is forgotten."""
-        ranking = self._guests if is_guest else self._tenants
+        part = self._public if is_public else self._private
+        ranking = part.guests if is_guest else part.tenants
         if (holder := ranking.members.get(name)) is None:
             holder = ranking.members[name] = Holder(name, ranking, next(self._serials))
         return holder
 
+    @property
+    def public(self) -> Holder:
+        """For public blocks that no known tenant computed."""
+        return self.of(b"", is_guest=True, is_public=True)
+
     def named(self, name: bytes) -> list[Holder]:
-        """Two, if its rules have changed."""
-        return [
-            each.members[name] for each in (self._tenants, self._guests) if name in each.members
-        ]
+        """Of its private blocks. Two, if its rules have changed."""
+        rankings = self._private.tenants, self._private.guests
+        return [each.members[name] for each in rankings if name in each.members]
 
     def private(self) -> list[Holder]:
-        return [*self._tenants.members.values(), *self._guests.members.values()]
+        return [*self._private.tenants.members.values(), *self._private.guests.members.values()]
 
     def change(self, holder: Holder, blocks: int = 0) -> None:
         """It has gained or lost this many, or more of its blocks are idle."""
@@ -93,9 +112,7 @@ class Holders:
 
     def next_to_lose(self) -> Holder:
         """For when no block is old enough. Its `idle` is empty only if every holder's is."""
-        if self.public.blocks > self._most_public and self.public.idle:
-            return self.public
-        tenant, guest = self._tenants.largest(), self._guests.largest()
-        if guest and (tenant is None or self._guests.blocks >= tenant.blocks):
-            return guest
-        return tenant or self.public
+        first, second = self._private, self._public
+        if second.tenants.blocks + second.guests.blocks > self._most_public:
+            first, second = second, first
+        return first.largest() or second.largest() or self._nobody
