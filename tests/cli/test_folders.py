@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from prefixwall.approvals.entries import Model
+from prefixwall.approvals.pins import write_findings
 from prefixwall.config.secret import load_secret
 from prefixwall.suggestions.review import Review
 from testbed.catalogues import (
@@ -89,6 +90,49 @@ def test_another_deployment_gets_the_same_texts_cuts_names_and_limits(site, new_
         assert bool(replica.match(text_in(body(SQL))).entry) is matches
     production.run("export", "again")
     assert contents("again") == contents()
+
+
+def test_a_pin_travels_in_its_file_and_a_request_body_leaves_it(site, new_site):
+    id, production = site.approve(HELP, "--name", "help", "--pin"), new_site("production")
+    site.run("export", FOLDER)
+    assert "pin = true\n" in contents()["help.toml"]
+    assert ", with a pin" in production.run("apply", FOLDER).out
+    assert production.approved()["help"].pin
+
+    assert "It has no pin" in site.run("approve", id, "--no-pin").out
+    assert "1 file written" in site.run("export", FOLDER).out
+    assert "loses its pin" in production.run("apply", FOLDER, "--dry-run").out
+    assert production.approved()["help"].pin
+    production.run("apply", FOLDER)
+    assert not production.approved()["help"].pin
+
+    site.run("approve", id, "--pin")
+    (FOLDER / "help.toml").unlink()
+    save("help.json", HELP)
+    assert "1 unchanged" in site.run("apply", FOLDER).out
+
+
+def test_list_and_show_say_what_the_servers_have_found_of_a_pin(site):
+    id = site.approve(HELP, "--pin")
+    fingerprint = site.catalogue.key.fingerprint(text_in(body(HELP)))
+
+    for finding, state, listed, shown in [
+        (None, "unconfirmed", "pin unconfirmed", "no running server has confirmed"),
+        ("", "held", "; pinned)", "a running server holds it"),
+        ("no room", "failed", f"Not pinned: {id}: no room.", "it has failed: no room"),
+    ]:
+        if finding is not None:
+            write_findings(site.catalogue.database, {fingerprint: finding})
+        (entry,) = json.loads(site.run("list", "--json").out)
+        assert (entry["pin"], entry["pin_fault"]) == (state, finding or None)
+        assert listed in site.run("list").out
+        assert shown in site.run("show", id).out
+
+
+def test_a_token_entry_cannot_be_pinned(site):
+    result = site.run("approve", add_token_entry(site.catalogue, SQL, "approved"), "--pin")
+
+    assert (result.code, "--pin cannot apply" in result.err) == (2, True)
 
 
 def test_a_round_trip_changes_nothing(site):

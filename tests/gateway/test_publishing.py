@@ -16,7 +16,7 @@ from prefixwall.store import presence
 from prefixwall.store.changes import database_time
 from prefixwall.store.tables import decisions, entries, replicas
 from prefixwall.suggestions.review import Review
-from testbed.catalogues import SECRET, FakeReplica, blocks, stored_bytes, suggest
+from testbed.catalogues import SECRET, FakeReplica, add_token_entry, blocks, stored_bytes, suggest
 from testbed.configs import add_key
 from testbed.gateways import code_of, gateway, mocking, write_config
 from tests.commands import prefixwall
@@ -33,9 +33,10 @@ class Desk:
     def __init__(self, wall, upstream):
         self.wall, self.upstream = wall, upstream
 
-    def run(self, command, body=BODY, holder="docs"):
+    def run(self, command, body=BODY, holder="docs", options=()):
         (file := self.wall.config.with_name("body.json")).write_text(json.dumps(body))
-        result = prefixwall(command, file, "--url", self.wall.url, "--key", self.wall.keys[holder])
+        target = "--url", self.wall.url, "--key", self.wall.keys[holder]
+        result = prefixwall(command, file, *target, *options)
         return result.code, result.out + result.err
 
     def refusal(self, *arguments, **options):
@@ -162,6 +163,27 @@ def test_a_denial_stands_against_both_commands(desk, catalogue, replica, tmp_pat
         assert "not published" in desk.refusal("unpublish")
 
     assert left_behind(catalogue) == before
+
+
+def test_a_denied_token_entry_may_be_of_any_text(desk, catalogue, replica):
+    """Its tokenizer is in use, but the gateway cannot know whether the template prints a date."""
+    denial = add_token_entry(catalogue, blocks("xyz"), "denied")
+
+    with measuring(catalogue, replica.measure):
+        assert "a denied token entry" in desk.refusal("publish")
+        catalogue.withdraw(denial, "test")
+        assert desk.run("publish")[0] == 0
+
+
+def test_publishing_again_changes_the_pin_only_if_it_says_so(desk, catalogue, replica):
+    def pin_after(*options):
+        assert desk.run("publish", options=options)[0] == 0
+        return catalogue.entries()[0].pin
+
+    with measuring(catalogue, replica.measure):
+        pins = [pin_after(), pin_after("--pin"), pin_after(), pin_after("--no-pin")]
+
+    assert pins == [None, "unconfirmed", "unconfirmed", None]
 
 
 def test_a_prompt_that_a_longer_entry_keeps_public_is_not_called_withdrawn(

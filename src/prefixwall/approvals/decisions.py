@@ -11,7 +11,16 @@ from sqlalchemy import ColumnElement, Row, delete, func, insert, select, update
 from prefixwall.approvals import rows
 from prefixwall.approvals.denials import Outline, is_too_short
 from prefixwall.approvals.digests import DIGEST_BYTES, entry_id
-from prefixwall.approvals.entries import BLOCK_TOKENS, PRUNE, UNPUBLISH, Change, Owner, State
+from prefixwall.approvals.entries import (
+    BLOCK_TOKENS,
+    PIN,
+    PRUNE,
+    UNPIN,
+    UNPUBLISH,
+    Change,
+    Owner,
+    State,
+)
 from prefixwall.approvals.key import CatalogueKey
 from prefixwall.approvals.remains import overlaps, public_tokens, unlimited_beside
 from prefixwall.approvals.text import Text
@@ -26,7 +35,7 @@ MAX_APPROVED_BLOCKS = 2**22
 # Tenants' own entries have as much again between them, of which none may take more than this.
 MAX_TENANT_ENTRIES, MAX_TENANT_BLOCKS = 64, 2**14
 _ACTIONS = {Owner.REVIEW: "approve", Owner.PUBLISHER: "publish", Owner.APPLY: "apply"}
-_UNAPPROVED = dict.fromkeys(("owner", "only_for"))
+_UNAPPROVED = dict.fromkeys(("owner", "only_for", "is_pinned", "pin_fault"))
 _DENIED = {
     **_UNAPPROVED,
     **dict.fromkeys(("source", "text", "marks", "fault", "name", "listed_until")),
@@ -66,9 +75,10 @@ class Decider:
         owner: Owner,
         name: str | None = None,
         only: Sequence[str] | None = None,
+        pin: bool | None = None,
         **known: Any,
     ) -> Change:
-        """A `name` or `only` of None leaves it as it is. `known` are columns for a new row."""
+        """A `name`, `only` or `pin` of None stays as it is. `known` are columns for a new row."""
         if denial := rows.denial_of(self._connection, self._key, text):
             raise DeniedPrefixError(denial)
         found = self._rows_for(text, known)
@@ -82,6 +92,7 @@ class Decider:
             raise DeniedPrefixError(denial)
         # All of them, or one would pass by the limit of another.
         changed = [self._approve(row, owner, name, only) for row in found]
+        changed += [self._pin(row, pin) for row in found if pin is not None]
         change = self._change(found[0], any(changed))
         if only:
             others = overlaps(self._connection, self._key, found[0])
@@ -219,6 +230,14 @@ class Decider:
             self._update(row.id, **wanted)
             self._record(row.id, _ACTIONS[owner])
         return bool(wanted)
+
+    def _pin(self, row: Row[Any], pin: bool) -> bool:
+        """Pins take their room in the order of these records."""
+        if pin == bool(row.is_pinned):
+            return False
+        self._update(row.id, is_pinned=pin or None, pin_fault=None)
+        self._record(row.id, PIN if pin else UNPIN)
+        return True
 
     def _check_room(self, row: Row[Any]) -> None:
         def taken(which: ColumnElement[bool]) -> tuple[int, int]:

@@ -12,6 +12,7 @@ BLOCK_TOKENS = 16
 # The actions on record for a denial that was made from a request body, and for the withdrawals of
 # a publisher and of `apply`.
 DENY_BODY, UNPUBLISH, PRUNE = "deny body", "unpublish", "prune"
+PIN, UNPIN = "pin", "unpin"
 # An audit begins its system text with this, and no such text is counted.
 AUDIT_LABEL = "prefixwall audit:"
 
@@ -31,6 +32,14 @@ class Owner(StrEnum):
     PUBLISHER = "publisher"
     APPLY = "apply"
     CONFIG = "config"
+
+
+class Pin(StrEnum):
+    """What has become of a pin."""
+
+    UNCONFIRMED = "unconfirmed"
+    HELD = "held"
+    FAILED = "failed"
 
 
 class Model(NamedTuple):
@@ -88,11 +97,15 @@ class Entry:
     # Why an approved entry has stopped matching.
     stopped: str = ""
     last_matched: datetime | None = None
+    pin: Pin | None = None
+    # Why its pin has failed.
+    pin_fault: str = ""
 
 
 class Decision(NamedTuple):
     entry: str
-    # "approve", "withdraw", "deny", "deny body", "publish", "unpublish", "apply" or "prune".
+    # "approve", "withdraw", "deny", "deny body", "publish", "unpublish", "apply", "prune", "pin"
+    # or "unpin".
     action: str
     by: str
     time: datetime

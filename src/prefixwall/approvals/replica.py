@@ -5,20 +5,20 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, func, select
 
 from prefixwall.approvals import rows
 from prefixwall.approvals.catalogue import Catalogue
 from prefixwall.approvals.denials import Outline
 from prefixwall.approvals.digests import DIGEST_BYTES, PrefixDigests, entry_id, split
-from prefixwall.approvals.entries import Model, State
+from prefixwall.approvals.entries import PIN, Model, State
 from prefixwall.approvals.index import PrefixSet
 from prefixwall.approvals.text import Text
 from prefixwall.config.secret import Secret
 from prefixwall.store import tables
 from prefixwall.store.database import DatabaseError, UnusableDatabaseError
 from prefixwall.store.follower import DatabaseFollower
-from prefixwall.store.tables import entries, models
+from prefixwall.store.tables import decisions, entries, models
 
 _IDS_AT_ONCE = 500
 _DENIED_TOKENS = (entries.c.decision == State.DENIED) & entries.c.fingerprint.is_(None)
@@ -27,6 +27,14 @@ _MODELS_DENIED = select(models.c.name, models.c.adapter, models.c.tokenizer).whe
 )
 _DECIDED = select(*entries.c["id", "decision", "fingerprint", "only_for"]).where(
     entries.c.decision.is_not(None)
+)
+_PINNED_AT = select(func.max(decisions.c.id)).where(
+    decisions.c.entry == entries.c.id, decisions.c.action == PIN
+)
+_PINNED = (
+    select(entries.c.id)
+    .where(entries.c.decision == State.APPROVED, entries.c.is_pinned.is_(True))
+    .order_by(_PINNED_AT.scalar_subquery(), entries.c.id)
 )
 
 logger = logging.getLogger("prefixwall")
@@ -56,6 +64,8 @@ class View(NamedTuple):
     approved_tokens: PrefixSet
     denied_tokens: frozenset[bytes]
     models_with_denials: frozenset[Model]
+    # The ids of the pinned entries, the earliest pin first.
+    pinned: tuple[str, ...] = ()
 
     @property
     def has_denials(self) -> bool:
@@ -144,6 +154,7 @@ class Replica:
             PrefixSet((d, entry_id(d)) for state, d in of_tokens if state == State.APPROVED),
             frozenset(each[-DIGEST_BYTES:] for state, each in of_tokens if state == State.DENIED),
             frozenset(Model(*row) for row in connection.execute(_MODELS_DENIED)),
+            tuple(connection.scalars(_PINNED)),
         )
         self._revision = row.revision
 

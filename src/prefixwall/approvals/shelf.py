@@ -62,6 +62,12 @@ class Shelf:
     def has_entries(self, tenant: str) -> bool:
         return tenant in self._for_tenant or bool(self.view.approved_tokens and not tenant)
 
+    def pinned(self, names: Names) -> list[Approved]:
+        """Those that hold for these names. The config's files come first."""
+        by_id, patterns = {each.id: each for each in self.view.approved}, self._matching(names)
+        pinned = (*self.listed, *(by_id[id] for id in self.view.pinned if id in by_id))
+        return [each for each in pinned if not each.only or patterns.intersection(each.only)]
+
     def by_text(self, names: Names, tenant: str = "") -> SortedPrefixes[Approved]:
         if (audience := (self._matching(names), tenant)) not in self._by_text:
             texts = (each for each in self._open_to(*audience) if not each.text.is_raw)

@@ -12,6 +12,7 @@ import typer
 
 from prefixwall.approvals.entries import BLOCK_TOKENS, Entry, State
 from prefixwall.cli.options import DEFAULT_CONFIG, ConfigOption, current_user
+from prefixwall.cli.remote import PinOption
 from prefixwall.config.database import DATABASE_VARIABLE, DEFAULT_DATABASE, database_url
 from prefixwall.config.secret import Secret, load_secret, read_secret
 from prefixwall.errors import PrefixWallError
@@ -105,6 +106,7 @@ def approve(
             help="Limit it to the models and adapters that match. Repeatable. '*' lifts the limit.",
         ),
     ] = None,
+    pin: PinOption = None,
     by: By = None,
     config: ConfigOption = DEFAULT_CONFIG,
 ) -> None:
@@ -117,7 +119,7 @@ def approve(
     patterns = checked_patterns(only) if only else None
     with _opened(config) as catalogue:
         entry = catalogue.entry(entry_id)
-        _approve(catalogue, entry, _decider(by), tokens, name and name.strip(), patterns)
+        _approve(catalogue, entry, _decider(by), tokens, name and name.strip(), patterns, pin)
 
 
 @app.command()
@@ -317,16 +319,19 @@ def _approve(
     tokens: int | None,
     name: str | None = None,
     only: Sequence[str] | None = None,
+    pin: bool | None = None,
 ) -> None:
     from prefixwall.suggestions.display import scanner, terminal
 
     # All of it is scanned, since a cut can leave the first half of a credential.
     findings = scanner.scan(entry.text)
-    change = catalogue.approve(entry.id, by, tokens, name, only)
+    change = catalogue.approve(entry.id, by, tokens, name, only, pin)
     approved, is_cut = catalogue.entry(change.id), change.id != entry.id
     if tokens and is_cut:
         findings = [each for each in findings if each.tokens + BLOCK_TOKENS <= tokens]
     lines = [*wording.approval(change, approved)]
+    if pin is False:
+        lines.append("A file under `publish` keeps its pin." if approved.pin else "It has no pin.")
     if is_cut and approved.text:
         # Those words may be the finding, and the output of a scripted approval ends up in logs.
         unsaid = f"`prefixwall prefixes show {change.id}` has the words with which the cut ends."
@@ -434,6 +439,8 @@ def _as_json(entry: Entry) -> dict[str, object]:
         "tokens_estimated": not entry.is_measured,
         "token_entry": entry.is_token_entry,
         "stopped": entry.stopped or None,
+        "pin": entry.pin,
+        "pin_fault": entry.pin_fault or None,
     }
 
 

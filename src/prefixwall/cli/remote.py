@@ -29,15 +29,26 @@ For = Annotated[
     str | None,
     typer.Option("--for", metavar="TENANT", help="Only for this tenant's users, and not public."),
 ]
+PinOption = Annotated[
+    bool | None,
+    typer.Option("--pin/--no-pin", help="Keep it cached on every server. Default: as it is."),
+]
 Send = Callable[["httpx.AsyncClient"], Awaitable[str]]
 OperatorKey = Annotated[
     str | None, typer.Option("--key", envvar="PREFIXWALL_OPERATOR_KEY", help="An operator's key.")
 ]
+_PIN_NOTES = {
+    None: "",
+    True: " Its pin is stored. `prefixes list` and the status route say whether it is held.",
+    False: " It has no pin, unless a config lists it.",
+}
 
 
-def publish(file: File, urls: Urls, key: PublisherKey, tenant: For = None) -> None:
+def publish(
+    file: File, urls: Urls, key: PublisherKey, tenant: For = None, pin: PinOption = None
+) -> None:
     """Make a prompt public: for good on every replica with a database, or else until a restart."""
-    _on_each(urls, key, _sender(file, tenant, withdraw=False))
+    _on_each(urls, key, _sender(file, tenant, withdraw=False, pin=pin))
 
 
 def unpublish(file: File, urls: Urls, key: PublisherKey, tenant: For = None) -> None:
@@ -84,21 +95,21 @@ def _purge_through_database(path: Path) -> None:
         print(f"Purged every running server ({purge_fleet(registry.database, registry.by)}).")
 
 
-def _sender(file: Path, tenant: str | None, withdraw: bool) -> Send:
+def _sender(file: Path, tenant: str | None, withdraw: bool, pin: bool | None = None) -> Send:
     from prefixwall.approvals.addressees import addressee
     from prefixwall.config.publications import read_publication
     from prefixwall.http.publishing import PublishOutcome, send_publication
 
     publication = read_publication(file)
     if tenant is not None:
-        return functools.partial(_send_for_tenant, publication, addressee(tenant), withdraw)
+        return functools.partial(_send_for_tenant, publication, addressee(tenant), withdraw, pin)
 
     async def send(client: "httpx.AsyncClient") -> str:
-        outcome, tokens, public_tokens = await send_publication(client, publication, withdraw)
+        outcome, tokens, public_tokens = await send_publication(client, publication, withdraw, pin)
         if not withdraw and public_tokens < tokens:
             raise PrefixWallError("it was published, but has just been denied or withdrawn.")
         if not withdraw:
-            return f"published {tokens} tokens, the prompt's whole blocks."
+            return f"published {tokens} tokens, the prompt's whole blocks.{_PIN_NOTES[pin]}"
         if tokens and public_tokens == tokens:
             raise PrefixWallError(
                 "it stays public, as a longer published prompt begins with it. Withdraw that too."
@@ -114,14 +125,19 @@ def _sender(file: Path, tenant: str | None, withdraw: bool) -> Send:
 
 
 async def _send_for_tenant(
-    publication: "Publication", tenant: str, withdraw: bool, client: "httpx.AsyncClient"
+    publication: "Publication",
+    tenant: str,
+    withdraw: bool,
+    pin: bool | None,
+    client: "httpx.AsyncClient",
 ) -> str:
     """By a route of its own, so that no older server or proxy can take it for a public one."""
     from prefixwall.approvals.addressees import unlisted
     from prefixwall.http.routes import for_tenant_path
 
     path = for_tenant_path(tenant, "/entries/withdraw" if withdraw else "/entries")
-    response = await client.post(path, content=json.dumps({"request": publication.body}))
+    body = {"request": publication.body} | ({} if pin is None else {"pin": pin})
+    response = await client.post(path, content=json.dumps(body))
     advice = (
         "It needs a key from `prefixwall keys add NAME --role publisher`, and `prefixwall serve` "
         "or `prefixwall gateway` in a release that has --for."
@@ -147,7 +163,7 @@ async def _send_for_tenant(
         return f"withdrew the entry of {tenant}.{kept}"
     if not answer.get("listed"):
         typer.echo(unlisted(tenant), err=True)
-    return f"shared {tokens} tokens among the users of {tenant}, and nobody else."
+    return f"shared {tokens} tokens among the users of {tenant}, and nobody else.{_PIN_NOTES[pin]}"
 
 
 def _on_each(urls: list[str], key: str, send: Send) -> None:

@@ -22,6 +22,7 @@ from prefixwall.core.settings import EngineSettings
 from prefixwall.engines.api_half import PublisherClient
 from prefixwall.engines.catalogue_link import CatalogueLink, ServedModel
 from prefixwall.engines.counting import Counting
+from prefixwall.engines.pinning import Pinning
 from prefixwall.engines.publishing import Publishing
 from prefixwall.engines.renderings import Render
 from prefixwall.engines.saved_tokens import SavedTokens
@@ -37,6 +38,9 @@ from prefixwall.reporting.accounts import Stats
 from prefixwall.reporting.line_writer import open_for_append
 from prefixwall.tenants.deployment import Deployment, LiveDeployment
 from prefixwall.tenants.following import Reconcile, repeat
+
+# How long the port stays shut for pins, and how long a purge's answer waits for them.
+_PINS_AT_START_SECONDS, _PINS_AFTER_PURGE_SECONDS = 120, 5
 
 logger = logging.getLogger("prefixwall")
 
@@ -69,6 +73,7 @@ class HookedAdapter(ABC):
             self._reconcile_engines,
             self._reconcile_catalogue,
             self._reconcile_publications,
+            self._pool_problems,
         )
         self.tending = Tending(link.tend)
         self._ranks = 0
@@ -107,6 +112,7 @@ class HookedAdapter(ABC):
         self._publishing = Publishing(
             live, self._catalogue, self._upkeep, publisher_client, lambda: self._ranks
         )
+        self._pinning = Pinning(live, self._catalogue, self.tending, self._link.compute)
         self._saved = SavedTokens(self._catalogue)
         for stats in engines:
             self._saved.add(stats.get("newly_saved", {}))
@@ -118,6 +124,7 @@ class HookedAdapter(ABC):
         await self._reconcile_catalogue(deployment)
         await self._prove_new_engines()
         await self._publishing.warm_files(deployment, is_starting=True)
+        await self._pinning.settle(_PINS_AT_START_SECONDS)
 
     async def run(self) -> None:
         await asyncio.gather(
@@ -128,6 +135,9 @@ class HookedAdapter(ABC):
             repeat(self._upkeep.derive, at_once=True),
             repeat(self._upkeep.write_down, at_once=True),
             repeat(self._saved.write_down, at_once=True),
+            repeat(self._pinning.tick, at_once=True),
+            repeat(self._pinning.compute_absent),
+            repeat(self._pinning.write_down),
         )
 
     def close(self) -> None:
@@ -157,7 +167,8 @@ class HookedAdapter(ABC):
         return engines
 
     def status(self) -> dict[str, object]:
-        return self._counting.status() | {"stopped_entries": self._upkeep.stopped}
+        pins = {entry.id: fault or "held" for entry, fault in self._pinning.findings().items()}
+        return self._counting.status() | {"stopped_entries": self._upkeep.stopped, "pins": pins}
 
     def metrics(self) -> list[Metric]:
         help = "Public entries that have stopped matching. The status route says why."
@@ -167,10 +178,12 @@ class HookedAdapter(ABC):
     async def purge(self) -> None:
         if not await self._link.purge():
             raise RefusedError(503, "purge_failed", "A cache tier was not emptied. Try again.")
+        await self._pinning.settle(_PINS_AFTER_PURGE_SECONDS)
 
     async def forget(self, holders: tuple[bytes, ...]) -> list[Report]:
         """Renderings are kept by namespace and not by holder, so all of them go."""
         self._catalogue.renderings.forget()
+        self._pinning.forget(holders)
         return await self.tending.tend(holders)
 
     async def _engine_stats(self) -> list[Stats]:
@@ -183,6 +196,8 @@ class HookedAdapter(ABC):
         caller, app = current_caller.get(), self._engine_app
         if caller and caller.requester.action is not Action.SERVE:
             app = await self._publishing.answer(caller, app, scope, receive)
+        elif caller:
+            self._pinning.note(caller)
         await app(scope, receive, send)
 
     async def _reconcile_engines(self, deployment: Deployment) -> list[str]:
@@ -206,6 +221,9 @@ class HookedAdapter(ABC):
         await self._send_settings()
         await self._prove_new_engines()
         return await self._publishing.warm_files(deployment)
+
+    async def _pool_problems(self, _: Deployment) -> list[str]:
+        return self._pinning.problems()
 
     async def _send_settings(self) -> None:
         # Always the newest, and one at a time, so that an older config never overtakes it.

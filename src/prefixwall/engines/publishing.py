@@ -1,7 +1,6 @@
 """`publish` and `unpublish` on a server. Each engine also computes what is published."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -28,6 +27,7 @@ from prefixwall.http.publishing import (
     Confirmation,
     PublishOutcome,
     least_as_asked,
+    pin_asked,
     send_publication,
 )
 from prefixwall.http.refusals import RefusedError
@@ -53,7 +53,10 @@ class Publishing:
         self._warmed: set[str] = set()
 
     async def warm_files(self, deployment: Deployment, is_starting: bool = False) -> list[str]:
-        """Says which files under `publish` are not public. Start-up ends if one is no request."""
+        """Says which files under `publish` are not public. Start-up ends if one is no request.
+
+        Only sending a file shows that. It is sent once, and from then on its pin keeps it warm.
+        """
         await self._upkeep.derive()
         if (shelf := self._catalogue.shelf) is None:
             return []
@@ -85,7 +88,7 @@ class Publishing:
         """The engine's answer to the request, with a receipt."""
         headers, route = Headers(scope=scope), route_path(scope)
         raw = await read_body(headers, receive, self._live.current.config.max_body)
-        body = parse_body(headers, raw)
+        body, pin = parse_body(headers, raw), pin_asked(headers)
         if not (texts := texts_of(route, body)):
             raise RefusedError(400, "invalid_value", "This request has no text to publish.")
         others = [header for header in scope["headers"] if header[0] != RANK_HEADER.encode()]
@@ -108,12 +111,12 @@ class Publishing:
             # First in private, so that a request that the engine refuses publishes nothing.
             if (response := await compute(1)).status_code != 200:
                 return response
-            outcome = await self._decide(lambda shelf: self._publish(shelf, texts, caller))
+            outcome = await self._decide(lambda shelf: self._publish(shelf, texts, caller, pin))
             if outcome is PublishOutcome.PUBLISHED:
                 await compute(self._ranks())
         if response.status_code == 200:
             receipt = await self._receipt(outcome, texts, body)
-            response.headers[RECEIPT_HEADER] = json.dumps(receipt._asdict())
+            response.headers[RECEIPT_HEADER] = receipt.header(pin)
         return response
 
     async def _decide(self, act: Callable[[Shelf], Awaitable[PublishOutcome]]) -> PublishOutcome:
@@ -132,7 +135,9 @@ class Publishing:
             is_read = not replica.fault and self._catalogue.replica is replica
             return outcome if is_read and self._catalogue.view else PublishOutcome.DATABASE_FAILED
 
-    async def _publish(self, shelf: Shelf, texts: list[Text], caller: Caller) -> PublishOutcome:
+    async def _publish(
+        self, shelf: Shelf, texts: list[Text], caller: Caller, pin: bool | None
+    ) -> PublishOutcome:
         if shelf.has_unreadable_denial:
             return PublishOutcome.DENIED
         for text in texts:
@@ -140,7 +145,7 @@ class Publishing:
                 is_denied = fault.startswith(DENIED_AS_TOKENS)
                 return PublishOutcome.DENIED if is_denied else PublishOutcome.TOO_SHORT
         catalogue, by = shelf.view.catalogue, f"publisher {caller.name}"
-        return (await asyncio.to_thread(publisher.publish, catalogue, texts, by))[0]
+        return (await asyncio.to_thread(publisher.publish, catalogue, texts, by, pin))[0]
 
     async def _unpublish(
         self, shelf: Shelf, texts: list[Text], body: Body, caller: Caller

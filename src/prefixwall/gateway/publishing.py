@@ -1,7 +1,7 @@
 """A publisher's requests: carried out in the replicas' database, or passed on to the one server."""
 
 import asyncio
-import json
+import functools
 import logging
 
 from sqlalchemy import ColumnElement, delete, select, update
@@ -13,7 +13,6 @@ from prefixwall.approvals import rows
 from prefixwall.approvals.bodies import CHAT, COMPLETIONS, MESSAGES, RESPONSES, texts_of
 from prefixwall.approvals.catalogue import Catalogue
 from prefixwall.approvals.entries import Change, State
-from prefixwall.approvals.health import outdated_models
 from prefixwall.approvals.text import Text
 from prefixwall.core.rule import Action
 from prefixwall.errors import PrefixWallError
@@ -30,21 +29,23 @@ from prefixwall.http.fleet_routes import tenant_routes
 from prefixwall.http.publishing import (
     ACTION_HEADER,
     GATEWAY_REFUSALS,
+    PIN_HEADER,
     RECEIPT_HEADER,
     Confirmation,
     PublishOutcome,
     least_as_asked,
+    pin_asked,
 )
 from prefixwall.http.refusals import RefusedError
 from prefixwall.http.routes import FOR_TENANT, MODEL_LIST, for_tenant_path, route_of, route_path
 from prefixwall.store.database import Database
 from prefixwall.store.presence import confirm_latest, running_replicas
-from prefixwall.store.tables import entries, models
+from prefixwall.store.tables import entries
 from prefixwall.tenants.directory import Directory
 from prefixwall.tenants.principals import Principal
 
 _ROUTES = {f"POST {path}" for path in (CHAT, COMPLETIONS, MESSAGES, RESPONSES)}
-_PASSED_HEADERS = {*KEY_HEADERS, ACTION_HEADER, "content-type", "content-encoding"}
+_PASSED_HEADERS = {*KEY_HEADERS, ACTION_HEADER, PIN_HEADER, "content-type", "content-encoding"}
 _MEASURING_SECONDS = 30
 
 logger = logging.getLogger("prefixwall")
@@ -75,7 +76,7 @@ class Publishing:
         """Returns the status."""
         headers, receipt = Headers(scope=scope), None
         action = identify_caller(directory, principal, headers, {}).requester.action
-        for_tenant = FOR_TENANT.fullmatch(route_of(scope))
+        for_tenant, pin = FOR_TENANT.fullmatch(route_of(scope)), pin_asked(headers)
         raw = await read_body(headers, receive, directory.config.max_body)
         async with self._one_at_a_time:
             try:
@@ -84,7 +85,8 @@ class Publishing:
                     if not (texts := texts_of(route_path(scope), parse_body(headers, raw))):
                         message = "This request has no text to publish."
                         raise RefusedError(400, "invalid_value", message)
-                    act = _publish if action is Action.PUBLISH else _unpublish
+                    publish = functools.partial(_publish, pin=pin)
+                    act = publish if action is Action.PUBLISH else _unpublish
                     opened = await asyncio.to_thread(Catalogue.open_in, database, directory.secret)
                     by = f"publisher {principal.name}"
                     receipt = await asyncio.to_thread(act, opened, texts, by)
@@ -103,7 +105,7 @@ class Publishing:
             routes = tenant_routes(directory, principal)
             response = await buffered(routes, scope, replay_body(raw, receive))
         elif receipt:
-            response = JSONResponse({}, headers={RECEIPT_HEADER: json.dumps(receipt._asdict())})
+            response = JSONResponse({}, headers={RECEIPT_HEADER: receipt.header(pin)})
         else:
             # An entry holds for every model, so a publisher needs to name none.
             response = JSONResponse({"object": "list", "data": []})
@@ -125,16 +127,14 @@ def _replicas_database(directory: Directory, isolation: Isolation) -> Database |
     return database
 
 
-def _publish(catalogue: Catalogue, texts: list[Text], by: str) -> Confirmation:
+def _publish(catalogue: Catalogue, texts: list[Text], by: str, pin: bool | None) -> Confirmation:
     """Has a server measure the texts while they are undecided, so a refused one is never public."""
     database, key, row = catalogue.database, catalogue.key, entries.c
     these, made = row.fingerprint.in_([key.fingerprint(text) for text in texts]), []
     with database.writing() as connection:
-        # A denial of another tokenizer's tokens may be of any text.
-        outdated = outdated_models(connection.execute(select(models)).all())
-        unreadable = select(row.id).where(
-            row.decision == State.DENIED, row.fingerprint.is_(None), row.model.in_(outdated)
-        )
+        # A denial of tokens may be of any text. Only a server, which has the tokenizer and the
+        # template, can rule that out.
+        unreadable = select(row.id).where(row.decision == State.DENIED, row.fingerprint.is_(None))
         if connection.scalar(unreadable) or any(rows.denial_of(connection, key, t) for t in texts):
             return Confirmation(PublishOutcome.DENIED, 0, 0)
         tools_first = rows.are_tools_first(connection)
@@ -154,7 +154,7 @@ def _publish(catalogue: Catalogue, texts: list[Text], by: str) -> Confirmation:
         catalogue.wait_for_measures(these, _MEASURING_SECONDS)
         if declined := _declined(database, these):
             return Confirmation(declined, 0, 0)
-        outcome, changes = publisher.publish(catalogue, texts, by)
+        outcome, changes = publisher.publish(catalogue, texts, by, pin)
     finally:
         unused = row.decision.is_(None), row.listed_until.is_(None), ~row.suggested
         with database.writing() as connection:

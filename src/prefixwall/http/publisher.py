@@ -17,12 +17,13 @@ logger = logging.getLogger("prefixwall")
 
 
 def publish(
-    catalogue: Catalogue, texts: Sequence[Text], by: str
+    catalogue: Catalogue, texts: Sequence[Text], by: str, pin: bool | None = None
 ) -> tuple[PublishOutcome, list[Change]]:
     """All of them, or none."""
     try:
         with catalogue.deciding(by) as (decider, _):
-            return PublishOutcome.PUBLISHED, [decider.approve(t, Owner.PUBLISHER) for t in texts]
+            changes = [decider.approve(text, Owner.PUBLISHER, pin=pin) for text in texts]
+            return PublishOutcome.PUBLISHED, changes
     except DeniedPrefixError:
         return PublishOutcome.DENIED, []
     except CatalogueFullError:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -11,9 +11,12 @@ import httpx
 from prefixwall.config.publications import Publication
 from prefixwall.core.rule import Action
 from prefixwall.errors import PrefixWallError
+from prefixwall.http.refusals import RefusedError
 
 # "publish" or "unpublish". With it, a key that cannot publish is refused and not simply served.
 ACTION_HEADER = "x-prefixwall-action"
+# "true" or "false". Without it, a prompt that is published again keeps its pin.
+PIN_HEADER = "x-prefixwall-pin"
 # In the answer to such a request: what the server did, as JSON.
 RECEIPT_HEADER = "x-prefixwall-receipt"
 
@@ -48,7 +51,10 @@ _REMEDIES = {
     PublishOutcome.OVER_LIMIT: (
         "not published, as it would pass the limit on published blocks. Withdraw another prompt."
     ),
-    PublishOutcome.DENIED: "it is denied. See `prefixwall prefixes list --state denied`.",
+    PublishOutcome.DENIED: (
+        "it is denied, or a denied token entry may be of it. See `prefixwall prefixes list --state "
+        "denied`."
+    ),
     PublishOutcome.DATABASE_FAILED: "the server could not write to its database. See its log.",
     PublishOutcome.UNCONFIRMED: "withdrawn here, but a replica has not confirmed it. See the log.",
     PublishOutcome.NOT_PUBLISHED: (
@@ -88,6 +94,16 @@ class Confirmation(NamedTuple):
     tokens: int
     public_tokens: int
 
+    def header(self, pin: bool | None) -> str:
+        """It repeats the pin, since an older server or a proxy would drop that unseen."""
+        return json.dumps(self._asdict() | ({} if pin is None else {"pin": pin}))
+
+
+def pin_asked(headers: Mapping[str, str]) -> bool | None:
+    if (pin := headers.get(PIN_HEADER)) not in (None, "true", "false"):
+        raise RefusedError(400, "invalid_value", f'{PIN_HEADER} must be "true" or "false".')
+    return None if pin is None else pin == "true"
+
 
 def least_as_asked(outcome: PublishOutcome, receipts: Iterable[Confirmation]) -> Confirmation:
     """Of a request's several prompts, that one speaks for all."""
@@ -100,7 +116,10 @@ def least_as_asked(outcome: PublishOutcome, receipts: Iterable[Confirmation]) ->
 
 
 async def send_publication(
-    client: httpx.AsyncClient, publication: Publication, withdraw: bool = False
+    client: httpx.AsyncClient,
+    publication: Publication,
+    withdraw: bool = False,
+    pin: bool | None = None,
 ) -> Confirmation:
     """Sends the prompt for one output token. Raises unless the server confirms a change."""
     body = {key: value for key, value in publication.body.items() if key not in _OUTPUT_FIELDS}
@@ -112,7 +131,9 @@ async def send_publication(
         # A gateway may list none.
         for card in _answer(publication, await client.get("/v1/models"))["data"][:1]:
             body["model"] = card["id"]
-    headers = {ACTION_HEADER: Action.UNPUBLISH if withdraw else Action.PUBLISH}
+    headers: dict[str, str] = {ACTION_HEADER: Action.UNPUBLISH if withdraw else Action.PUBLISH}
+    if pin is not None:
+        headers[PIN_HEADER] = json.dumps(pin)
     response = await client.post(publication.route, json=body, headers=headers)
     if RECEIPT_HEADER not in response.headers:
         _answer(publication, response)
@@ -124,6 +145,11 @@ async def send_publication(
     outcome = PublishOutcome(receipt["outcome"])
     if not outcome.is_success:
         raise DeclinedError(f"{publication.file}: {_REMEDIES[outcome]}")
+    if receipt.get("pin") != pin:
+        raise PrefixWallError(
+            f"{publication.file}: published, but its pin is unchanged. The server or gateway is of "
+            f"an older release, or a proxy drops {PIN_HEADER}."
+        )
     return Confirmation(outcome, receipt["tokens"], receipt["public_tokens"])
 
 

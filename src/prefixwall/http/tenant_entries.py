@@ -39,14 +39,17 @@ class TenantEntries:
     def having(self, texts: Sequence[Text]) -> ColumnElement[bool]:
         return entries.c.fingerprint.in_(map(self.catalogue.key.fingerprint, self._for_it(texts)))
 
-    def add(self, texts: Sequence[Text], name: str | None) -> Sequence[Row[Any]]:
+    def add(
+        self, texts: Sequence[Text], name: str | None, pin: bool | None = None
+    ) -> Sequence[Row[Any]]:
         """All or none. Servers measure what is approved unasked, so that comes first.
 
         Asking would have them measure waiting suggestions too, and the delay would tell of those.
         """
         these, before = self.having(texts), [row.id for row in self.rows()]
         with self.catalogue.deciding(self._by) as (decider, _):
-            ids = {decider.approve(each, Owner.PUBLISHER, name).id for each in self._for_it(texts)}
+            own = self._for_it(texts)
+            ids = {decider.approve(each, Owner.PUBLISHER, name, pin=pin).id for each in own}
         deadline = time.monotonic() + _MEASURING_SECONDS
         while self.rows(these & entries.c.tokens.is_(None)) and time.monotonic() < deadline:
             time.sleep(_LOOK_SECONDS)

@@ -29,6 +29,7 @@ from prefixwall.approvals.entries import (
 )
 from prefixwall.approvals.health import outdated_models, stopped_entries
 from prefixwall.approvals.index import PrefixSet, StoredDigests
+from prefixwall.approvals.pins import pin_of
 from prefixwall.approvals.rows import denied_body, state_of, tokens_of
 from prefixwall.config.publications import Publication
 from prefixwall.errors import PrefixWallError
@@ -96,6 +97,7 @@ class Review(Catalogue):
             elif state is State.DENIED or is_outdated or row.fault or adds_nothing:
                 figures = figures._replace(saved_tokens=0)
             is_config = state is State.APPROVED and not row.decision
+            pin, pin_fault = pin_of(row)
             entry = Entry(
                 row.id,
                 state,
@@ -112,6 +114,8 @@ class Review(Catalogue):
                 tenant=row.tenant or "",
                 stopped=stopped.get(row.id, ""),
                 last_matched=row.last_matched and datetime.fromtimestamp(row.last_matched, UTC),
+                pin=pin,
+                pin_fault=pin_fault,
             )
             listed.append(self._with_text(entry, row) if with_text else entry)
         return sorted(listed, key=lambda entry: (-entry.saved_tokens, -entry.tenants, entry.id))
@@ -134,6 +138,7 @@ class Review(Catalogue):
         tokens: int | None = None,
         name: str | None = None,
         only: Sequence[str] | None = None,
+        pin: bool | None = None,
     ) -> Change:
         """`only` limits it to the models and adapters that match one of these patterns."""
         with self.deciding(by) as (decider, connection):
@@ -151,12 +156,12 @@ class Review(Catalogue):
                     f"{body}. If you know some or all of it to be public, say how many tokens."
                 )
             if row.fingerprint is None:
-                _check_token_entry(connection, row, only)
+                _check_token_entry(connection, row, only, pin)
                 return decider.approve_tokens(row, blocks, name)
             if (text := columns.source_of(self.key, row)) is None:
                 raise DeniedPrefixError(row.id)
             if blocks * BLOCK_TOKENS == longest:
-                return decider.approve(text, Owner.REVIEW, name, only)
+                return decider.approve(text, Owner.REVIEW, name, only, pin)
             marks = columns.marks_of(row)[:blocks]
             if (cut := text.up_to(marks[-1], bool(row.tools_first))).is_empty:
                 raise PrefixWallError(
@@ -166,7 +171,7 @@ class Review(Catalogue):
             if row.marks is not None:
                 known |= {"model": row.model, "tokens": len(marks) * BLOCK_TOKENS}
                 known["marks"] = json.dumps(marks)
-            return decider.approve(cut, Owner.REVIEW, name, only, **known)
+            return decider.approve(cut, Owner.REVIEW, name, only, pin, **known)
 
     def state(self, id: str) -> State:
         with self.database.reading() as connection:
@@ -236,9 +241,12 @@ def _is_listed() -> ColumnElement[bool]:
     return is_decided | columns.is_public() | unexpired
 
 
-def _check_token_entry(connection: Connection, row: Row[Any], only: Sequence[str] | None) -> None:
-    if only:
-        raise PrefixWallError(f"{row.id} is of one model's tokens, so --only cannot apply to it.")
+def _check_token_entry(
+    connection: Connection, row: Row[Any], only: Sequence[str] | None, pin: bool | None
+) -> None:
+    if only or pin:
+        option = "--only" if only else "--pin"
+        raise PrefixWallError(f"{row.id} is of one model's tokens, so {option} cannot apply to it.")
     if row.model in outdated_models(connection.execute(select(models)).all()):
         raise PrefixWallError(
             f"{row.id} was counted with a tokenizer that its model no longer has, so no request "

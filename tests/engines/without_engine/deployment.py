@@ -213,7 +213,7 @@ class ApiProcess:
         self._runner = asyncio.Runner()
         self.finish(self.half.start())
         self.catalogue_link, self.upkeep = self.adapter._catalogue, self.adapter._upkeep
-        self.engines_are_current = True
+        self.pinning, self.engines_are_current = self.adapter._pinning, True
 
     def finish(self, coroutine):
         return self._runner.run(coroutine)
@@ -247,6 +247,11 @@ class ApiProcess:
             recorder.stop()
             recorder.flush()
 
+    def keep_pins(self):
+        self.catch_up()
+        for step in (self.pinning.tend, self.pinning.compute_absent, self.pinning.write_down):
+            self.finish(step())
+
     def principal(self, name, via=None):
         """Without a gateway, the listed tenant of that name, as its own key would give it."""
         directory = self.live.current.directory
@@ -278,11 +283,12 @@ class ApiProcess:
     def publisher(self):
         return self.live.current.directory.staff(Role.PUBLISHER, "publisher")
 
-    def publish(self, prompt, model=None, withdraw=False):
+    def publish(self, prompt, model=None, withdraw=False, pin=None):
         """As `prefixwall publish` does it, with a body or a raw prompt. Returns the receipt."""
         body = as_body(prompt) | {"model": model or self.names[0]}
         publication = Publication(Path("body.json"), body)
-        return self.finish(send_publication(self._client(self.publisher()), publication, withdraw))
+        client = self._client(self.publisher())
+        return self.finish(send_publication(client, publication, withdraw, pin))
 
     @contextlib.contextmanager
     def review(self):

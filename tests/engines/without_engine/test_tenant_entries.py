@@ -193,9 +193,17 @@ def status(response):
     return response.status_code, response.json()["error"]["code"]
 
 
-def command(server, body, tenant="acme", withdraw=False):
+def command(server, body, tenant="acme", withdraw=False, pin=None):
     publication, client = Publication(server.path, body), server._client(server.publisher())
-    return while_running(server, _send_for_tenant(publication, tenant, withdraw, client))
+    return while_running(server, _send_for_tenant(publication, tenant, withdraw, pin, client))
+
+
+def test_the_command_takes_a_pin(new_world):
+    world = new_world()
+    assert "Its pin is stored" in command(world, chat(SECRET), pin=True)
+    world.keep_pins()
+
+    assert world.post("acme", chat(SECRET, "q", user="ann")).hit == len(SECRET)
 
 
 @pytest.mark.parametrize("settings", [{"database": DATABASE}, {}], ids=["a database", "none"])

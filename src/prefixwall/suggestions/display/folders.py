@@ -117,8 +117,10 @@ def _settings(before: Approval | None, after: Approval | None) -> str:
     if not after:
         return ""
     if not before:
-        return f", {limit(after.only)}" if after.only else ""
+        return (f", {limit(after.only)}" if after.only else "") + ", with a pin" * after.pin
     said = f', which was named "{visible_name(before.name or "")}"' * (before.name != after.name)
+    if before.pin != after.pin:
+        said += ", which gets a pin" if after.pin else ", which loses its pin"
     if before.only != after.only:
         said += f": it is {shared(after.text.tenant)} {limit(after.only or ())}"
         said += f", and was {limit(before.only or ())}"

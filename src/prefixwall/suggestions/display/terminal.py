@@ -46,6 +46,8 @@ def footnotes(entries: Sequence[Entry], width: int) -> Iterator[str]:
     for entry in entries:
         if entry.stopped:
             yield from _beside(f"Stopped: {entry.id}: ", f"{visible(entry.stopped)}.", width)
+        elif entry.pin_fault:
+            yield from _beside(f"Not pinned: {entry.id}: ", f"{visible(entry.pin_fault)}.", width)
     if not all(entry.is_measured for entry in entries):
         yield "~ marks an estimate: no running server has counted those tokens."
 
@@ -80,6 +82,7 @@ def details(
     counted = counted if entry.is_measured else " (no running server has counted them)"
     extends = f", and begins with entry {entry.parent}" if entry.parent else ""
     yield from _field("Length", [wording.length(entry) + counted + extends], width)
+    yield from _field("Pin", [wording.pin(entry)] if entry.pin else [], width)
     if entry.last_matched:
         yield from _field("Matched", [f"last at {_time(entry.last_matched)}"], width)
     if not entry.tenant:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from prefixwall.approvals.entries import Change, Entry, Owner, State
+from prefixwall.approvals.entries import Change, Entry, Owner, Pin, State
 from prefixwall.suggestions.display.dates import find_today
 from prefixwall.suggestions.display.escaping import model_name, visible, visible_name
 
@@ -16,6 +16,7 @@ OWNERS = {
     Owner.APPLY: "`prefixes apply`",
     Owner.CONFIG: "a file under `publish`, on the servers whose config lists it",
 }
+_PINS = {Pin.HELD: "pinned", Pin.UNCONFIRMED: "pin unconfirmed", Pin.FAILED: "NOT PINNED"}
 
 # Fewer senders than this can be one prober and its victim.
 _FEW_SENDERS = 3
@@ -55,8 +56,20 @@ def remarks(entry: Entry) -> list[str]:
     found = [audience(entry.tenant)] if entry.tenant else []
     found += [f"by {entry.owner}"] if entry.owner else []
     found += [limit(entry.only)] if entry.only else []
+    found += [_PINS[entry.pin]] if entry.pin else []
     found += [f"token entry of {model_name(entry.model)}"] if entry.is_token_entry else []
     return found + ["outdated tokenizer"] * entry.is_outdated
+
+
+def pin(entry: Entry) -> str:
+    if entry.pin is Pin.HELD:
+        return "a running server holds it, and none says otherwise"
+    if entry.pin is Pin.FAILED:
+        return f"it has failed: {visible(entry.pin_fault)}"
+    notes = ["no running server has confirmed it yet"]
+    notes += ["A server pins only for its base model, and not for adapters"] * bool(entry.only)
+    notes += ["An unlisted tenant's is computed after its first request"] * bool(entry.tenant)
+    return ". ".join(notes)
 
 
 def date_caution(entry: Entry) -> Iterator[str]:
@@ -101,6 +114,8 @@ def approval(change: Change, entry: Entry | None = None) -> Iterator[str]:
         yield f"It is named {visible_name(entry.name)}."
     if entry and entry.only:
         yield f"It holds {limit(entry.only)}. `--only '*'` lifts that limit."
+    if entry and entry.pin:
+        yield f"It has a pin: {pin(entry)}. `prefixes list` follows it."
     yield from _overlapping(change)
 
 

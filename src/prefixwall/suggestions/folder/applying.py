@@ -111,18 +111,20 @@ def _check_related(pruned: Sequence[Row[Any]], wanted: Sequence[_Wanted]) -> Non
 
 
 def _approve(decider: Decider, wanted: _Wanted, row: Row[Any] | None) -> Step:
-    file, (text, _, only) = wanted
+    file, (text, _, only, pin) = wanted
     before = _as_stored(row, text) if row else None
     if only is None:
-        only = before.only if before else ()
-    after = Approval(text, wanted.name_for(row), only)
+        only, pin = (before.only, before.pin) if before else ((), False)
+    after = Approval(text, wanted.name_for(row), only, pin)
     if row and after == before:
         return Step(row.id, before, after, file)
     try:
-        return Step(decider.approve(text, Owner.APPLY, after.name, only).id, before, after, file)
+        return Step(
+            decider.approve(text, Owner.APPLY, after.name, only, pin).id, before, after, file
+        )
     except PrefixWallError as error:
         raise PrefixWallError(f"{file}: {error}") from None
 
 
 def _as_stored(row: Row[Any], text: Text) -> Approval:
-    return Approval(text, row.name or "", tuple((row.only_for or "").split()))
+    return Approval(text, row.name or "", tuple((row.only_for or "").split()), bool(row.is_pinned))

@@ -25,6 +25,8 @@ class Approval(NamedTuple):
     name: str | None = None
     # None if the file cannot say, as a request body cannot.
     only: tuple[str, ...] | None = None
+    # It says nothing if `only` is None.
+    pin: bool = False
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True):
@@ -57,6 +59,7 @@ class _File(_Table):
     tenant: str | None = msgspec.field(default=None, name="for")
     name: str | None = None
     only: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] | None = None
+    pin: bool = False
     cut: Literal["", "system", "tools", "conversation", "options"] = ""
     options: str | None = None
     system: tuple[_System, ...] = ()
@@ -78,6 +81,7 @@ def dump(approval: Approval) -> str:
     text, only = approval.text, approval.only
     top = _fields(**{"for": text.tenant or None}, name=approval.name)
     top += f"only = [{', '.join(map(_one_line, only))}]\n" if only else ""
+    top += "pin = true\n" * approval.pin
     top += f'cut = "{text.cut}"  # Requests go on from where this ends.\n' if text.cut else ""
     top += "".join(_fields(options=_indented(part)) for part in text.options)
     tables = [
@@ -95,8 +99,8 @@ def load(source: str) -> Approval:
         raise PrefixWallError(f"not valid TOML: {error}.") from None
     except msgspec.ValidationError as error:
         raise PrefixWallError(
-            f"not an entry: {str(error).replace('$.', '')}. An entry has for, name, only, cut "
-            "and options, and below those [[system]], [[tools]] and [[conversation]]."
+            f"not an entry: {str(error).replace('$.', '')}. An entry has for, name, only, pin, "
+            "cut and options, and below those [[system]], [[tools]] and [[conversation]]."
         ) from None
     text = Text(
         tuple(Part(each.role, each.text) for each in file.system),
@@ -108,7 +112,7 @@ def load(source: str) -> Approval:
     _check_order(text)
     if file.tenant is not None:
         text = text._replace(tenant=addressee(file.tenant))
-    return Approval(text, file.name, checked_patterns(file.only or ()))
+    return Approval(text, file.name, checked_patterns(file.only or ()), file.pin)
 
 
 def _turn_fields(part: Part) -> str:

@@ -71,7 +71,7 @@ def export(catalogue: Catalogue, folder: Path) -> Outcome:
             for each in found:
                 entry = approved.get(each.text)
                 is_known = catalogue.key.fingerprint(each.text)[:ID_DIGITS] in decided
-                if entry and _has_name(file, each, entry) and each.only in (None, entry.only):
+                if entry and _has_name(file, each, entry) and _has_settings(each, entry):
                     unfiled.pop(each.text, None)
                     outcome.unchanged.append(file)
                 elif is_ours and (entry or is_known):
@@ -80,7 +80,11 @@ def export(catalogue: Catalogue, folder: Path) -> Outcome:
                         unfiled[each.text] = file.stem
                 else:
                     unfiled.pop(each.text, None)
-                    why = "its name or limit is not the entry's" if entry else "it is not approved"
+                    why = (
+                        "its name, limit or pin is not the entry's"
+                        if entry
+                        else "it is not approved"
+                    )
                     outcome.kept.append(f"{file}: {why}, and `apply` would go by the file.")
         taken = {file.stem.casefold() for file in set(files).difference(outcome.removed)}
         order = sorted(unfiled, key=lambda text: (unfiled[text] is None, text))
@@ -105,7 +109,8 @@ def _read_catalogue(
         elif (text := rows.source_of(catalogue.key, row)) is None:
             reason = TOKEN_ENTRIES
         else:
-            approval = Approval(text, row.name or None, tuple((row.only_for or "").split()))
+            only = tuple((row.only_for or "").split())
+            approval = Approval(text, row.name or None, only, bool(row.is_pinned))
             with contextlib.suppress(PrefixWallError):
                 if load(dump(approval)) == approval:
                     approved.setdefault(text, approval)
@@ -125,6 +130,10 @@ def _with_header(content: str) -> str:
 
 def _has_name(file: Path, found: Approval, entry: Approval) -> bool:
     return (found.name or None) == entry.name or (found.name, file.stem) == (None, entry.name)
+
+
+def _has_settings(found: Approval, entry: Approval) -> bool:
+    return found.only is None or (found.only, found.pin) == (entry.only, entry.pin)
 
 
 def _stem(approval: Approval) -> str:
