@@ -66,6 +66,20 @@ def test_each_change_is_in_force_everywhere_when_it_is_answered(gateways):
     assert code_of(call(first, "GET", "/acme")) == (404, "not_found")
 
 
+def test_forget_is_confirmed_by_each_gateway(gateways):
+    first, second = gateways
+    key = call(first, "POST", name="leaving").json()["key"]
+    assert works(second, key)
+
+    answer = call(first, "POST", "/leaving/forget")
+
+    assert (answer.status_code, answer.json()["revoked_keys"]) == (200, 1)
+    assert sorted(each["has_seen"] for each in answer.json()["replicas"]) == [False, True]
+    assert not works(second, key)
+    assert code_of(call(first, "POST", "/filed/forget")) == (409, "conflict")
+    assert first.request("POST", f"{TENANTS}/leaving/forget", "publisher").status_code == 403
+
+
 def test_the_list_comes_in_pages(gateways):
     for name in ("z1", "z2", "z3"):
         call(gateways[0], "POST", name=name)

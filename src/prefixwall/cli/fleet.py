@@ -17,6 +17,7 @@ from prefixwall.config.secret import Secret, load_secret
 from prefixwall.errors import PrefixWallError
 from prefixwall.store import changes, presence, tables
 from prefixwall.store.tightenings import MARK, Tightening, read_line
+from prefixwall.suggestions import forgetting
 from prefixwall.tenants.stored.registry import TenantRegistry
 
 # A process with a lost history first has to see the restore end, and then reads everything anew.
@@ -76,6 +77,8 @@ def restore(
                     continue
                 if tightening.action == changes.DECISION:
                     Catalogue.open_in(database, secret).repeat(tightening, registry.by)
+                elif tightening.action == changes.FORGET:
+                    forgetting.repeat(registry, secret, tightening)
                 else:
                     registry.repeat(tightening)
                 print(f"Repeated {tightening}.")

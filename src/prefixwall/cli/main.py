@@ -16,6 +16,7 @@ _COMMANDS = {
     "check": "check:check",
     "keys": "keys:app",
     "rotate": "keys:rotate",
+    "forget": "forget:forget",
     "prefixes": "prefixes:app",
     "publish": "remote:publish",
     "unpublish": "remote:unpublish",

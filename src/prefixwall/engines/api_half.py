@@ -13,13 +13,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from prefixwall.config.keys import Role
 from prefixwall.core.rule import PolicyName
+from prefixwall.engines import grammars
 from prefixwall.engines.findings import Finding, unknown_risks
+from prefixwall.engines.response_store import ResponseStore
 from prefixwall.errors import PrefixWallError
 from prefixwall.http.admin import AdminRoutes, EngineControls
+from prefixwall.http.forgetting import Forgetter
 from prefixwall.http.guard import Guard, GuardRules
 from prefixwall.http.refusals import RefusedError
 from prefixwall.logs import show_logs
+from prefixwall.pool.tending import Report
 from prefixwall.reporting.user_churn import ChurnWatch
+from prefixwall.store.forgets import Confirmation, Order
 from prefixwall.tenants.deployment import Deployment, LiveDeployment
 from prefixwall.tenants.following import Follower, Reconcile, repeat
 
@@ -45,6 +50,9 @@ class EngineAdapter(EngineControls, Protocol):
 
     async def run(self) -> None:
         """Does any background work of its own, until cancelled."""
+
+    async def forget(self, holders: tuple[bytes, ...]) -> list[Report]:
+        """Drops their idle blocks. There is a report for each pool."""
 
     def promise(self, deployment: Deployment) -> str:
         """One line for the log: what tenants can rely on."""
@@ -75,7 +83,9 @@ class ApiHalf:
         launched = {"engine": engine, "engine_version": version, "accepted_risks": self._risks}
         churn = ChurnWatch()
         routes = AdminRoutes(adapter.app, live, self._follower, adapter, launched, churn)
-        self.guard = Guard(routes, lambda: live.current.directory, adapter.guard_rules, churn)
+        self.forgetter, self._responses = Forgetter(live, self._remove), ResponseStore(root)
+        rules, traffic = adapter.guard_rules, self.forgetter.traffic
+        self.guard = Guard(routes, lambda: live.current.directory, rules, churn, traffic)
         self._purged: tuple[object, int] | None = None
 
     async def start(self) -> None:
@@ -89,9 +99,8 @@ class ApiHalf:
         self._log_promise("")
 
     async def run(self) -> None:
-        await asyncio.gather(
-            self._follower.run(), self._adapter.run(), repeat(self._purge_if_wanted)
-        )
+        chores = map(repeat, (self._purge_if_wanted, self.forgetter.work))
+        await asyncio.gather(self._follower.run(), self._adapter.run(), *chores)
 
     def close(self) -> None:
         self._live.close()
@@ -118,6 +127,27 @@ class ApiHalf:
                 fault = error.message if isinstance(error, RefusedError) else type(error).__name__
                 logger.error("A purge has failed: %s", fault)
             stored.follower.report(purged=wanted, purge_fault=fault)
+
+    async def _remove(
+        self, order: Order, holders: tuple[bytes, ...], is_first: bool
+    ) -> Confirmation:
+        """The pools come last, so that a stalled engine holds up nothing else."""
+        deleted, running = self._responses.forget({order.tenant, *order.names})
+        for holder in holders:
+            grammars.forget(holder)
+        # Salt-only mode counts nothing.
+        if counting := getattr(self._adapter, "_counting", None):
+            await counting.forget(order.names, is_first)
+        pools = await self._adapter.forget(holders)
+        faults = [f"its blocks were not removed: {each.fault}" for each in pools if each.fault]
+        return Confirmation(
+            fault="; ".join(filter(None, (*faults[:1], self._responses.fault))),
+            blocks=sum(each.forgotten for each in pools),
+            stored_responses=deleted,
+            is_overwritten=all(each.is_overwritten for each in pools),
+            blocks_left=sum(each.blocks_left for each in pools),
+            requests_left=max(running, sum(each.requests_left for each in pools)),
+        )
 
     def _log_promise(self, prefix: str) -> None:
         deployment = self._live.current

@@ -3,7 +3,7 @@
 import asyncio
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from prometheus_client import Metric
@@ -68,6 +68,13 @@ class Counting:
                 self._count(request, hit_tokens)
             elif request.caller():
                 self._put(request)
+
+    async def forget(self, names: Collection[str], is_first: bool) -> None:
+        for _ in range(len(self._under_way)):
+            if (request := self._take()).sighting.sender not in names:
+                self._put(request)
+        if self._recorder:
+            await asyncio.to_thread(self._recorder.erase, names, is_first)
 
     async def reconcile(self, deployment: Deployment) -> None:
         replica = None if self._catalogue.is_temporary else self._catalogue.replica

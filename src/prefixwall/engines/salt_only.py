@@ -14,6 +14,7 @@ from prefixwall.http.guard import GuardRules
 from prefixwall.http.refusals import RefusedError
 from prefixwall.http.routes import RouteKind
 from prefixwall.http.salting import salt_body
+from prefixwall.pool.tending import Report
 from prefixwall.reporting.accounts import Stats
 from prefixwall.tenants.deployment import Deployment
 from prefixwall.tenants.following import Reconcile
@@ -58,6 +59,9 @@ class SaltOnlyAdapter:
 
     async def purge(self) -> None:
         raise RefusedError(501, "salt_only", "In salt-only mode, restart to purge.")
+
+    async def forget(self, holders: tuple[bytes, ...]) -> list[Report]:
+        return [Report(fault="salt-only mode cannot tell whose a block is; restart to purge")]
 
 
 def salt_cost(deployment: Deployment) -> str:

@@ -26,6 +26,7 @@ from prefixwall.gateway.upstreams.vllm import Vllm
 from prefixwall.http.bodies import check_request_id_header, read_body
 from prefixwall.http.caller import named_user
 from prefixwall.http.credentials import acting_tenant, authenticate, query_without_credentials
+from prefixwall.http.forgetting import Forgetter, Identify
 from prefixwall.http.model_list import ModelList
 from prefixwall.http.publishing import ACTION_HEADER
 from prefixwall.http.refusals import RefusedError
@@ -34,7 +35,7 @@ from prefixwall.http.wrong_urls import not_found
 from prefixwall.reporting.user_churn import ChurnWatch
 from prefixwall.tenants.deployment import LiveDeployment
 from prefixwall.tenants.directory import Directory
-from prefixwall.tenants.following import Follower
+from prefixwall.tenants.following import Follower, repeat
 from prefixwall.tenants.principals import Principal
 
 # Only paths with no dot segment and nothing to escape, so that the upstream cannot read a path
@@ -57,7 +58,7 @@ class Gateway:
         self._checks = CredentialChecks(chooser, lambda *request: self._relay.ask(*request))
         parts = chooser.reconcile, self._approved.reconcile, self._checks.reconcile
         self._follower = Follower(live, self.announce, *parts)
-        self._churn = ChurnWatch()
+        self._churn, self._forgetter = ChurnWatch(), Forgetter(live)
         self._staff_routes = StaffRoutes(chooser.kind, self._follower, self._churn)
         self._relay: Relay
         self._publishing: Publishing
@@ -73,17 +74,21 @@ class Gateway:
         elif report := await self._staff_routes.answer(self._live.current.directory, scope):
             await report(scope, receive, send)
         else:
-            with self._staff_routes.open_requests.track_inprogress():
-                await self._serve(scope, receive, send)
+            with (
+                self._staff_routes.open_requests.track_inprogress(),
+                self._forgetter.traffic.request() as identify,
+            ):
+                await self._serve(identify, scope, receive, send)
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
         self._relay = Relay(self._chooser.address)
         self._publishing = Publishing(self._relay)
-        following = asyncio.create_task(self._follower.run())
+        following = asyncio.gather(self._follower.run(), repeat(self._forgetter.work))
         await send({"type": "lifespan.startup.complete"})
         await receive()
         following.cancel()
+        await asyncio.gather(following, return_exceptions=True)
         self.close()
         await self._relay.close()
         await send({"type": "lifespan.shutdown.complete"})
@@ -97,18 +102,19 @@ class Gateway:
         if cost := self._chooser.isolation.cost(self._live.current):
             logger.info("%s", cost)
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(self, identify: Identify, scope: Scope, receive: Receive, send: Send) -> None:
         started, who, what = time.monotonic(), "-", "-"
         directory, isolation = self._live.current.directory, self._chooser.isolation
         headers = Headers(scope=scope)
         try:
             principal = await authenticate(directory, headers)
             if principal.role is Role.PUBLISHER and is_publishing(route_of(scope), headers):
+                identify(principal)
                 who, what = principal.name, route_of(scope)
                 asked = directory, isolation, principal, scope, receive, send
                 self._end(who, what, str(await self._publishing.answer(*asked)), started)
                 return
-            tenant = _tenant(directory, principal, headers)
+            identify(tenant := _tenant(directory, principal, headers))
             who = tenant.name
             if route_of(scope) == SHARING_RULES and not isinstance(isolation, OwnServer):
                 rules = {"policy": "gateway", "sharing": tenant.rules.sharing}

@@ -74,7 +74,8 @@ class AdminRoutes:
         elif is_tenant_route(route) and caller and caller.principal:
             # Salt-only mode has none.
             replica = getattr(self._engine, "replica", None)
-            answer = tenant_routes(self._live.current.directory, caller.principal, replica)
+            directory, orders = self._live.current.directory, self._live.orders
+            answer = tenant_routes(directory, caller.principal, replica, orders)
         elif route in METRICS:
             answer = await self._metrics(scope, receive)
         await answer(scope, receive, send)

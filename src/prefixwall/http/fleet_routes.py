@@ -14,6 +14,7 @@ from prefixwall.http.bodies import read_body, replay_body
 from prefixwall.http.refusals import RefusedError
 from prefixwall.http.routes import FOR_TENANT, route_of, route_path
 from prefixwall.store.database import Database, DatabaseError
+from prefixwall.store.forgets import Orders
 from prefixwall.store.presence import purge_fleet
 from prefixwall.tenants.directory import Directory
 from prefixwall.tenants.principals import Principal
@@ -34,10 +35,14 @@ def database_of(directory: Directory) -> Database:
 
 
 def tenant_routes(
-    directory: Directory, staff: Principal, replica: Replica | None = None
+    directory: Directory,
+    staff: Principal,
+    replica: Replica | None = None,
+    orders: Orders | None = None,
 ) -> ASGIApp:
-    """Call only for staff that the route admits. A server gives its copy of the catalogue."""
-    state = {"directory": directory, "by": f"{staff.role} {staff.name}", "replica": replica}
+    """Call only for staff that the route admits. Only a server gives the last two."""
+    by = f"{staff.role} {staff.name}"
+    state = {"directory": directory, "by": by, "replica": replica, "orders": orders}
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "DELETE" and (scope["path"].endswith("/") or scope["query_string"]):

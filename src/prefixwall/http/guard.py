@@ -26,6 +26,7 @@ from prefixwall.http.credentials import (
     open_pass,
     query_without_credentials,
 )
+from prefixwall.http.forgetting import Identify, Traffic
 from prefixwall.http.model_list import ModelList
 from prefixwall.http.refusals import RefusedError
 from prefixwall.http.routes import (
@@ -88,12 +89,13 @@ class Guard:
         directory: Callable[[], Directory],
         rules: GuardRules,
         churn: ChurnWatch | None = None,
+        traffic: Traffic | None = None,
     ) -> None:
         self._app = app
         self._directory = directory
         self._rules, self._routes = rules, rules.routes
         self._spent = passes.SpentPasses()
-        self._churn = churn or ChurnWatch()
+        self._churn, self._traffic = churn or ChurnWatch(), traffic or Traffic()
         self._dropped = functools.lru_cache(1)(self._find_dropped)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -103,6 +105,17 @@ class Guard:
         self, principal: Principal | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
         """Without a principal, the request's credentials name one."""
+        with self._traffic.request() as identify:
+            await self._answer(principal, identify, scope, receive, send)
+
+    async def _answer(
+        self,
+        principal: Principal | None,
+        identify: Identify,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
         directory = self._directory()
         if query := scope.get("query_string"):
             # The server's access log reads this.
@@ -111,7 +124,8 @@ class Guard:
         route, model = self._routes.resolve(asked, directory.config.tenant_routes)
         served = scope if route == asked else with_route(scope, route)
         try:
-            caller, receive, pass_ = await self._admit(directory, principal, served, receive)
+            admitted = await self._admit(directory, principal, identify, served, receive)
+            caller, receive, pass_ = admitted
             if caller and pass_:
                 send = self._accepting(pass_, caller, send)
             if route == MODEL_LIST and caller and caller.principal:
@@ -146,7 +160,12 @@ class Guard:
             current_caller.reset(token)
 
     async def _admit(
-        self, directory: Directory, principal: Principal | None, scope: Scope, receive: Receive
+        self,
+        directory: Directory,
+        principal: Principal | None,
+        identify: Identify,
+        scope: Scope,
+        receive: Receive,
     ) -> _Admitted:
         config = directory.config
         headers, route = Headers(scope=scope), route_of(scope)
@@ -166,11 +185,13 @@ class Guard:
         self._check_access(directory, principal.role, kind, scope)
         bodies.check_request_id_header(headers)
         if kind.is_for_staff:
+            identify(principal)
             _drop_headers(scope, set(KEY_HEADERS))
             return _Admitted(identify_caller(directory, principal, headers, {}), receive)
         # A proxy may list the models for itself. It then sees no tenant's adapters.
         if route != MODEL_LIST or names_a_tenant(directory, principal, headers):
             principal = acting_tenant(directory, principal, headers)
+        identify(principal)
 
         raw = b""
         if scope["type"] == "http":

@@ -37,6 +37,7 @@ from prefixwall.store.changes import storable
 from prefixwall.store.database import DatabaseError
 from prefixwall.store.presence import Confirmations, confirm_latest, running_replicas
 from prefixwall.store.tables import entries
+from prefixwall.suggestions.forgetting import Receipt, checked_name, forget_everywhere, forget_here
 from prefixwall.tenants.stored.registry import ConflictError, NotFoundError, TenantRegistry
 from prefixwall.tenants.stored.rows import StoredTenant
 
@@ -192,7 +193,7 @@ routes = APIRouter(
 )
 
 
-def _or_unconfirmed(model: type[Outcome]) -> dict[int | str, dict[str, Any]]:
+def _or_unconfirmed(model: type[Outcome | Receipt]) -> dict[int | str, dict[str, Any]]:
     return {202: {"model": model, "description": _UNCONFIRMED}}
 
 
@@ -251,6 +252,32 @@ def rotate_tenant(name: str, registry: Registry, response: Response) -> Outcome:
     """
     registry.rotate(name)
     return Outcome(**_outcome(registry, response))
+
+
+@routes.post("/{name:path}/forget", responses=_or_unconfirmed(Receipt))
+def forget_tenant(name: str, request: Request, response: Response) -> Receipt:
+    """Revokes its keys, and removes what it has cached or stored. It waits up to a minute.
+
+    It cannot edit the config file, so a tenant that has keys there gets 409. Check `is_known`: the
+    name may be one that only a gateway or a token gives, so any is taken.
+    """
+    state, directory = request.state, request.state.directory
+    config, secret = directory.config, directory.secret
+    with _refusing():
+        name = checked_name(name)
+        if name in config.tenants and config.tenants[name].keys:
+            raise ConflictError(f"The config file has keys of {name!r}. Use `prefixwall forget`.")
+        if directory.stored or state.orders is None:
+            registry = TenantRegistry(database_of(directory), config, state.by)
+            receipt = forget_everywhere(registry, secret, name)
+        elif state.replica and not state.replica.view:
+            raise RefusedError(503, "database_failed", "The catalogue cannot be read. See the log.")
+        else:
+            temporary = state.replica and state.replica.view.catalogue
+            receipt = forget_here(state.orders, config, secret, temporary, name)
+    if not receipt.is_complete:
+        response.status_code = 202
+    return receipt
 
 
 @routes.post("/{name}/keys", status_code=201, responses=_or_unconfirmed(KeyOutcome))

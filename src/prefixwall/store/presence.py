@@ -22,7 +22,7 @@ from prefixwall.store.tables import replicas
 # A replica that has not read the database for this long shares and reuses nothing by it.
 STALE_SECONDS = 300
 CONFIRM_SECONDS = 3
-# An engine purges between steps, and a long prefill is one step.
+# An engine purges and forgets between steps, and a long prefill is one step.
 PURGE_SECONDS = 60
 _BEAT_SECONDS = 5
 # One that has missed this many seconds of beats is still reported, but not waited for.
@@ -46,6 +46,8 @@ class Progress(NamedTuple):
     overruled: int = 0
     outage_seconds: float = 3600
     config_sha256: str = ""
+    # JSON. See forgets.py.
+    receipts: str = "{}"
 
 
 class Confirmations(NamedTuple):
@@ -162,16 +164,18 @@ def confirm(
     objection: Callable[[Row[Any]], str] = lambda row: "",
     *,
     for_keys: bool = True,
-    is_purge: bool = False,
+    only_servers: bool = False,
+    seconds: float | None = None,
 ) -> Confirmations:
     """Waits until every replica has a change, or until that is overdue.
 
     It never raises, since the change has landed and may have a new key to hand over.
     """
-    deadline = time.monotonic() + (PURGE_SECONDS if is_purge else CONFIRM_SECONDS)
+    deadline = time.monotonic() + (seconds or CONFIRM_SECONDS)
     while True:
         try:
-            rows = [r for r in running_replicas(database, for_keys) if r.has_cache or not is_purge]
+            running = running_replicas(database, for_keys)
+            rows = [row for row in running if row.has_cache or not only_servers]
             with database.reading() as connection:
                 remedy = _STOP_IT if changes.marked_as_lost(connection) is None else _RESTORE_FIRST
         except DatabaseError as error:
@@ -217,7 +221,8 @@ def purge_fleet(database: Database, by: str) -> int:
         lambda row: row.purged >= revision,
         lambda row: row.purge_fault.removesuffix("."),
         for_keys=False,
-        is_purge=True,
+        only_servers=True,
+        seconds=PURGE_SECONDS,
     )
     if confirmations.missing:
         raise PrefixWallError(f"The purge is not complete. {confirmations}")

@@ -121,11 +121,29 @@ class Counter:
             self._suggest(digests, common[digests])
 
     def forget(self, names: Iterable[str]) -> None:
-        senders = [self._key.sender(name) for name in names]
         with self._database.writing() as connection:
-            for start in range(0, len(senders), _FORGOTTEN_AT_ONCE):
-                these = senders[start : start + _FORGOTTEN_AT_ONCE]
-                connection.execute(delete(sightings).where(sightings.c.sender.in_(these)))
+            self.delete_sightings(connection, names)
+
+    def delete_sightings(self, connection: Connection, names: Iterable[str]) -> int:
+        senders, count = [self._key.sender(name) for name in names], 0
+        for start in range(0, len(senders), _FORGOTTEN_AT_ONCE):
+            these = sightings.c.sender.in_(senders[start : start + _FORGOTTEN_AT_ONCE])
+            count += connection.execute(delete(sightings).where(these)).rowcount
+        return count
+
+    def delete_uncommon(self, connection: Connection, suggest_after: int) -> int:
+        """Deletes the suggestions that have too few senders now, and returns how many."""
+        count, suggested = 0, select(entries.c.id, entries.c.digests).where(entries.c.suggested)
+        for id, digests in connection.execute(suggested).all():
+            blocks = self._common_start(connection, shorten(digests), suggest_after)[0]
+            if blocks * DIGEST_BYTES >= len(digests):
+                continue
+            this = entries.c.id == id
+            undecided = entries.c.decision.is_(None) & entries.c.listed_until.is_(None)
+            count += connection.execute(delete(entries).where(this, undecided)).rowcount
+            # An approved one stays, but its withdrawal must then delete it.
+            connection.execute(update(entries).where(this).values(suggested=False))
+        return count
 
     def _row(self, sighting: Sighting, digests: bytes) -> dict[str, bytes | float]:
         sender, short = self._key.sender(sighting.sender), shorten(digests)

@@ -39,7 +39,8 @@ class Recorder:
         # Why the last write failed, or "" if it did not.
         self.fault = ""
         self.entries_by_state: Mapping[str, int] = {}
-        self._lock = threading.Lock()
+        # The second is held from taking a batch until it is written.
+        self._lock, self._writing = threading.Lock(), threading.Lock()
         self._waiting: dict[int, Sighting] = {}
         self._waiting_bytes = 0
         self._to_forget: set[str] = set()
@@ -79,6 +80,20 @@ class Recorder:
         with self._lock:
             self._to_forget.update(senders)
 
+    def erase(self, senders: Collection[str], is_first: bool) -> None:
+        """For `forget`. On return, the database has nothing that this process saw of them."""
+        with self._writing:
+            self._drop_waiting(senders)
+            if (view := self.replica.view) is None:
+                raise PrefixWallError("the catalogue cannot be read")
+            counter = Counter(view.catalogue.database, view.catalogue.key)
+            with view.catalogue.database.writing(is_bulk=True) as connection:
+                # The last batch may have made a suggestion of sightings that are gone already.
+                if counter.delete_sightings(connection, senders) or is_first:
+                    counter.delete_uncommon(connection, self._suggest_after())
+            with self._lock:
+                self._written.clear()
+
     def flush(self) -> None:
         """Writes all that is waiting. It never raises: a failure is left in `fault`."""
         if self.replica.fault or (view := self.replica.view) is None:
@@ -107,20 +122,25 @@ class Recorder:
         while True:
             self._keep_house(catalogue)
             self._forget_senders()
-            if not (batch := self._take_batch()):
-                return
-            self._count(batch)
+            with self._writing:
+                if not (batch := self._take_batch()):
+                    return
+                self._count(batch)
 
     def _forget_senders(self) -> None:
         with self._lock:
             if not (senders := set(self._to_forget)):
                 return
-            for key in [key for key, each in self._waiting.items() if each.sender in senders]:
-                self._waiting_bytes -= self._waiting.pop(key).size
+        self._drop_waiting(senders)
         self._counter.forget(senders)
         with self._lock:
             self._to_forget -= senders
             self._written.clear()
+
+    def _drop_waiting(self, senders: Collection[str]) -> None:
+        with self._lock:
+            for key in [key for key, each in self._waiting.items() if each.sender in senders]:
+                self._waiting_bytes -= self._waiting.pop(key).size
 
     def _take_batch(self) -> dict[int, Sighting]:
         with self._lock:

@@ -11,6 +11,7 @@ from prefixwall.config.schema import Config
 from prefixwall.config.secret import load_secret
 from prefixwall.logs import log_error
 from prefixwall.store.follower import DatabaseFollower
+from prefixwall.store.forgets import Orders
 from prefixwall.tenants.authenticators.key_sets import KeySets
 from prefixwall.tenants.directory import Directory
 from prefixwall.tenants.stored.copy import TenantCopy
@@ -46,6 +47,7 @@ class LiveDeployment:
         # A faulty PREFIXWALL_DATABASE is a reason not to start, like a faulty config.
         database_url(config.database, path)
         self._stored: TenantCopy | None = None
+        self.orders = Orders()
         # Set once this process serves requests.
         self._has_cache: bool | None = None
         self.current = self._build()
@@ -114,6 +116,7 @@ class LiveDeployment:
         stored.in_file = version.config.tenants
         if before and not before.is_superseded:
             stored.follower.inherit(before)
+        self.orders.follow(stored.follower)
         stored.follower.start()
         # An edit that also revokes a key must not wait long for a database that is down.
         stored.follower.has_tried.wait(_FIRST_READ_SECONDS)

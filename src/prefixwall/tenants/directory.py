@@ -307,9 +307,8 @@ class Directory:
         self, name: str, identity: bytes, seed: bytes, rules: TenantRules, owner: str = ""
     ) -> Principal:
         group = rules.group if isinstance(rules, Tenant) else None
-        counted_as = f"group:{group}"[:_MAX_NAME_CHARACTERS] if group else name
-        # By name alone, so that a rotation keeps it. Traces hold it, so its label cannot change.
-        sender = self.secret.derive("voter", "tenant", counted_as)[:ID_BYTES]
+        counted_as = counted_name(name, group)
+        sender = sender_of(self.secret, counted_as)
         grants = (Grant(owner or name, self.config.adapters_under(rules)),)
         fields = Role.TENANT, name, identity, seed, sender, rules, counted_as
         return Principal(*fields, grants=grants, is_guest=rules.sharing == "read")
@@ -329,6 +328,15 @@ class Directory:
             return self.secret.derive("tenant", tenant.id)
         # A table written by hand may have no id. Its first key is random too, and stands in.
         return self.secret.derive("tenant without id", name, *tenant.keys[:1])
+
+
+def counted_name(name: str, group: str | None) -> str:
+    return f"group:{group}"[:_MAX_NAME_CHARACTERS] if group else name
+
+
+def sender_of(secret: Secret, counted_as: str) -> bytes:
+    """By name alone, so that a rotation keeps it. Traces hold it, so its label cannot change."""
+    return secret.derive("voter", "tenant", counted_as)[:ID_BYTES]
 
 
 def _is_counted(rules: TenantRules) -> bool:

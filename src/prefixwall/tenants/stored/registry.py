@@ -13,7 +13,7 @@ from prefixwall.config.keys import digest, key_id, keys_with_id, new_id, new_key
 from prefixwall.config.reading import validate_values
 from prefixwall.config.schema import Config, Tenant
 from prefixwall.errors import PrefixWallError
-from prefixwall.store.changes import REMOVE, changing
+from prefixwall.store.changes import FORGET, REMOVE, changing
 from prefixwall.store.database import Database
 from prefixwall.store.presence import Confirmations, confirm
 from prefixwall.store.tables import catalogue, changes, entries, tenant_keys, tenants
@@ -41,8 +41,10 @@ class ConflictError(PrefixWallError):
 class _Draft:
     """A tenant while it is being changed."""
 
-    def __init__(self, row: StoredTenant) -> None:
-        self.row = row
+    def __init__(self, row: StoredTenant, connection: Connection) -> None:
+        self.row, self.connection = row, connection
+        # More for the log of changes, beside what is taken from the row.
+        self.details: Step = {}
 
     def require_listed(self) -> None:
         if not self.row.is_listed:
@@ -157,6 +159,20 @@ class TenantRegistry:
             draft.require_listed()
             draft.remove()
 
+    @contextlib.contextmanager
+    def forgetting(
+        self, name: str, counted_as: Sequence[str], again: Tightening | None = None
+    ) -> Iterator[Connection]:
+        """Revokes and rotates. Its rules stay, or a gateway could name it under looser ones.
+
+        The caller deletes the rest in the same transaction.
+        """
+        with self._changing(FORGET, name, even_if_in_file=True, again=again) as draft:
+            draft.set_keys([])
+            draft.rotate()
+            draft.details = {"names": counted_as}
+            yield draft.connection
+
     def repeat(self, lost: Tightening) -> None:
         """Makes a change again. The tenant may itself have been lost."""
         [step] = lost.steps
@@ -200,7 +216,7 @@ class TenantRegistry:
             )
         with changing(self.database, action, name, self.by, again) as pending:
             connection, revision = pending.connection, pending.revision
-            draft = _Draft(before := _row(connection, name))
+            draft = _Draft(before := _row(connection, name), connection)
             yield draft
             draft.row = after = draft.row._replace(revision=revision)
             if after.is_listed and not before.is_listed and name in self.config.upstream.accounts:
@@ -213,7 +229,7 @@ class TenantRegistry:
             self._save(connection, before, after)
             # One who signs up may take the name of a gateway's tenant, whose entries these are.
             if action in (REMOVE, _CREATE):
-                _delete_entries(connection, name)
+                delete_entries(connection, name)
             elif action == _ADD_KEY and not before.is_listed:
                 own = select(entries.c.id).where(entries.c.tenant == name).limit(1)
                 if entry := connection.scalar(own):
@@ -221,7 +237,7 @@ class TenantRegistry:
                         f"{name!r} has entries of its own already, such as {entry}, which may be "
                         "another customer's. Withdraw them, add the tenant, and add any again."
                     )
-            pending.steps += filter(None, [_what_is_taken(before, after)])
+            pending.steps += filter(None, [_what_is_taken(before, after) | draft.details])
         # A revocation that finds no key may be the retry of one that was not confirmed.
         self.revision, self._has_tightened = revision, bool(pending.steps) or action == "revoke"
 
@@ -272,9 +288,13 @@ def count_by_rules(url: str, name: str | None = None) -> Counter[Tenant]:
     return Counter({StoredTenant("", rules).table: count for rules, count in rows})
 
 
-def _delete_entries(connection: Connection, tenant: str) -> None:
-    if connection.execute(delete(entries).where(entries.c.tenant == tenant)).rowcount:
+def delete_entries(connection: Connection, tenant: str, of_any_gateway: bool = False) -> int:
+    its = entries.c.tenant == tenant
+    if of_any_gateway and "#" not in tenant:
+        its |= func.substr(entries.c.tenant, 1, len(tenant) + 1) == f"{tenant}~"
+    if count := connection.execute(delete(entries).where(its)).rowcount:
         connection.execute(update(catalogue).values(revision=catalogue.c.revision + 1))
+    return count
 
 
 def _what_is_taken(before: StoredTenant, after: StoredTenant) -> Step:
