@@ -52,6 +52,7 @@ class Configured:
             suggest_after=self.config.suggest_after,
             scope_of=self._scope,
             published=self._publish(timeline.tree, prompts_of),
+            pool=self.config.pool_settings(),
         )
 
     def _match(self, tenants: Collection[str]) -> None:
@@ -80,7 +81,7 @@ class Configured:
             tenant = replace(tenant, rules=tenant.rules.model_copy(update={"scope": scope.value}))
         requester = directory.requester(tenant, sender.user, sender.salt)
         own = requester._replace(sender=tenant.sender, action=sender.action)
-        return Scope(own, is_one_off=requester.sender != tenant.sender)
+        return Scope(own, requester.sender != tenant.sender, tenant.is_guest)
 
     def _publish(self, tree: SegmentTree, prompts_of: _PromptsOf) -> list[int]:
         models = [root.model for root in tree.roots if root.has_tokens]

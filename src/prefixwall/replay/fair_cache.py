@@ -1,5 +1,6 @@
 """PrefixWall's pool, for segments. It takes its steps in the order that vLLM's `FairPool` does."""
 
+import itertools
 import math
 import sys
 from collections import OrderedDict, deque
@@ -106,8 +107,12 @@ class FairCache:
                 holder = self._holders.of(origin.tenant, origin.is_guest, is_public)
                 self._holders.change(holder, blocks)
                 self.blocks += blocks
-                computed.append(piece := _Piece(names[position], start, start + blocks, holder))
-                self._pieces.setdefault(piece.name, []).append(piece)
+                copies = self._pieces.setdefault(name := names[position], [])
+                # Cut where an earlier copy starts, since a hit will change over to that.
+                cuts = sorted({each.start for each in copies if each.start > start})
+                for edges in itertools.pairwise([start, *cuts, start + blocks]):
+                    copies.append(piece := _Piece(name, *edges, holder))
+                    computed.append(piece)
             start = 0
         return computed
 

@@ -32,7 +32,9 @@ def html_report(name: str, findings: Findings, reading_notes: Sequence[str]) -> 
                     {name: 100 * row.saved_share for name, row in named_rows(findings).items()},
                     "% of the tokens that the first row must compute",
                 ),
-                "Hit rate against cache size": _curves(findings),
+                "Hit rate against cache size, if the least recently used block goes first": _curves(
+                    findings
+                ),
                 "KV memory held": _bars(
                     {name: row.kv_blocks for name, row in named_rows(findings).items()},
                     "blocks held at the end",

@@ -21,6 +21,7 @@ class Sender(NamedTuple):
     common: str = ""
     # The leading blocks that were approved for this tenant alone.
     tenant_blocks: int = 0
+    is_guest: bool = False
 
 
 class Prompt(NamedTuple):

@@ -1,5 +1,6 @@
 """One run of `prefixwall replay`: reads the trace and the config, and puts the question."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,11 @@ if TYPE_CHECKING:
     from prefixwall.replay.configured import Configured
 
 _PROGRESS_EVERY = 1000
+_POOLS = (
+    "The salt and open evict as a stock engine does. The other rows' savings include what fair "
+    "eviction, pins and cache_ttl gain or cost."
+)
+_NO_CLOCK = "No time passes in this trace, so cache_hold and cache_ttl are left out."
 
 
 class BaselineRun(Protocol):
@@ -109,7 +115,15 @@ class Replay:
         baselines: Mapping[str, NewBaseline],
     ) -> Findings:
         timeline = self._timeline
-        study = Study(timeline, question, self._conditions._replace(cache_blocks=cache_blocks))
+        conditions = self._conditions._replace(cache_blocks=cache_blocks)
+        if not timeline.duration:
+            conditions = conditions._replace(
+                pool=dataclasses.replace(conditions.pool, hold_seconds=0)
+            )
+        study = Study(timeline, question, conditions)
+        if study.is_fair:
+            self.notes.append(_POOLS if timeline.duration else _NO_CLOCK)
+            self._console.print(self.notes[-1])
         rows: dict[str, Outcome] = {str(name): each for name, each in study.policies.items()}
         runs = {name: new(study, self._reading.decode) for name, new in baselines.items()}
         rows |= {name: run.outcome for name, run in runs.items()}

@@ -13,6 +13,7 @@ class Scope(NamedTuple):
     requester: Requester
     # Each request gets a namespace of its own.
     is_one_off: bool = False
+    is_guest: bool = False
 
 
 # The second argument replaces the tenant's own `scope`.
@@ -33,7 +34,7 @@ def default_scope(
     namespace, common = sender.namespace, sender.common
     sharing = Sharing.NONE if salt else sender.sharing or Sharing.FULL
     if scope is CacheScope.REQUEST:
-        return Scope(requester_of(tenant, sharing=Sharing.NONE), is_one_off=True)
+        return Scope(requester_of(tenant, sharing=Sharing.NONE), True, sender.is_guest)
     if scope is CacheScope.POOLED:
         # A server's trace does not tell a client's salt from a tenant that shares nothing.
         namespace, common, user = (common or namespace) * (sharing is Sharing.NONE), "", ""
@@ -46,4 +47,4 @@ def default_scope(
         common=Namespace(name_to_id(common or repr((tenant, salt))) if user or common else b""),
         shares_preamble=bool(user) and scope is not CacheScope.USER,
     )
-    return Scope(requester, is_one_off)
+    return Scope(requester, is_one_off, sender.is_guest)

@@ -1,4 +1,4 @@
-"""`CacheModel` for segments: the same hits, with work for each segment and not for each block."""
+"""A stock engine's pool, which evicts the least recently used block. It works on segments."""
 
 from collections import OrderedDict
 from collections.abc import Sequence

@@ -16,10 +16,12 @@ from prefixwall.core.rule import (
     Placement,
     PolicyName,
     Requester,
+    Sharing,
 )
-from prefixwall.core.settings import SelectiveSettings
+from prefixwall.core.settings import PoolSettings, SelectiveSettings
 from prefixwall.paper.ledger import Counts, Ledger
 from prefixwall.replay.catalogue_model import CatalogueModel, Publications, Reviews
+from prefixwall.replay.fair_cache import FairCache, Origin
 from prefixwall.replay.options import CacheScope, Routing
 from prefixwall.replay.requests import Sender
 from prefixwall.replay.routing import Router
@@ -52,6 +54,8 @@ class Setup(NamedTuple):
     publishes: bool = True
     # In place of the conditions' scope. Such a setup has no reviews.
     scope: CacheScope | None = None
+    # The pool is PrefixWall's, and not a stock engine's.
+    is_fair: bool = False
 
 
 class Conditions(NamedTuple):
@@ -66,6 +70,7 @@ class Conditions(NamedTuple):
     published: Sequence[int] = ()
     # For all tenants. None leaves each its own.
     scope: CacheScope | None = None
+    pool: PoolSettings = PoolSettings()
 
 
 @dataclass
@@ -102,7 +107,11 @@ class _Servers:
     def __init__(self, setup: Setup, conditions: Conditions, edges: list[int]) -> None:
         self.setup, self.outcome = setup, Outcome()
         replicas = range(setup.fleet.replicas)
-        self._caches = [SegmentCache(conditions.cache_blocks) for _ in replicas]
+        size = conditions.cache_blocks
+        self._caches = [
+            FairCache(size, conditions.pool) if setup.is_fair else SegmentCache(size)
+            for _ in replicas
+        ]
         ledger = functools.partial(_SegmentLedger, edges)
         self._walls = [Wall(setup.policy, conditions.settings, new_ledger=ledger) for _ in replicas]
 
@@ -110,18 +119,24 @@ class _Servers:
         self,
         step: Step,
         sizes: list[int],
-        requester: Requester,
+        scope: Scope,
         replica: int,
         approved: int,
         published: int,
     ) -> None:
-        wall, outcome = self._walls[replica], self.outcome
+        wall, cache, outcome = self._walls[replica], self._caches[replica], self.outcome
+        requester = scope.requester
         public = max(approved, published) if self.setup.publishes else approved
         preamble, blocks = max(step.preamble, 0), step.sender.tenant_blocks
         for_tenant = blocks and bisect.bisect(step.edges, blocks) - 1
         placement = wall.place(requester, step.keys, step.seconds, preamble, public, for_tenant)
         names = segment_names(step.keys, placement)
-        hits, foreign = self._caches[replica].serve(requester.sender, names, sizes, step.reusable)
+        if isinstance(cache, FairCache):
+            shared = 0 if requester.sharing is Sharing.NONE else public
+            origin = Origin(requester.sender, scope.is_guest, shared, step.seconds)
+            hits, foreign = cache.serve(origin, names, sizes, step.reusable)
+        else:
+            hits, foreign = cache.serve(requester.sender, names, sizes, step.reusable)
         outcome.hit_blocks += hits
         outcome.between_tenants += foreign
         outcome.last_hit, outcome.last_approved, outcome.last_replica = hits, approved, replica
@@ -137,13 +152,17 @@ class _Servers:
         """A server computes each published prompt when it starts."""
         names = segment_names(keys, Placement((), PUBLIC))
         for cache in self._caches:
-            cache.serve(_PUBLISHER, names, sizes, 0)
+            if isinstance(cache, FairCache):
+                cache.pin(Origin(_PUBLISHER, True, len(names), 0), names, sizes)
+            else:
+                cache.serve(_PUBLISHER, names, sizes, 0)
         for curve in self.outcome.curves:
             curve.serve(names, sizes, 0)
 
     def forget(self, first_live: bytes) -> None:
         for cache, wall in zip(self._caches, self._walls, strict=True):
-            cache.forget(first_live)
+            if isinstance(cache, SegmentCache):
+                cache.forget(first_live)
             # The ledger's charges for these segments stand.
             for runs in (wall.selective.ledger.claims, wall.selective.ledger.paid):
                 forget_segments(runs.by_first_block, first_live)
@@ -216,12 +235,12 @@ class Simulation:
                     servers.warm(keys, _sizes(edges))
 
     def _serve(self, step: Step) -> Requester:
-        requesters = {scope: self._requester(step, scope) for scope in self._scopes}
-        requester, sizes = requesters[None], _sizes(step.edges)
+        scopes = {name: self._scope(step, name) for name in self._scopes}
+        requester, sizes = scopes[None].requester, _sizes(step.edges)
         self._edges[:] = step.edges
         published = self._published.see(requester.action, step.keys)
         replicas = {
-            (fleet, scope): router.route(step, sizes, requesters[scope])
+            (fleet, scope): router.route(step, sizes, scopes[scope].requester)
             for (fleet, scope), router in self.routers.items()
         }
         approved: dict[Reviews | None, int] = {
@@ -229,20 +248,19 @@ class Simulation:
             for reviews, catalogue in self._catalogues.items()
         }
         for servers in self._servers:
-            _, fleet, reviews, _, scope = servers.setup
+            _, fleet, reviews, _, scope, _ = servers.setup
             replica, public = replicas.get((fleet, scope), 0), approved.get(reviews, 0)
-            servers.serve(step, sizes, requesters[scope], replica, public, published)
+            servers.serve(step, sizes, scopes[scope], replica, public, published)
         return requester
 
-    def _requester(self, step: Step, name: CacheScope | None) -> Requester:
+    def _scope(self, step: Step, name: CacheScope | None) -> Scope:
         known, conditions, sender = self._scopes[name], self._conditions, step.sender
         if (scope := known.get(sender)) is None:
             scope = known[sender] = conditions.scope_of(sender, name or conditions.scope)
         if scope.is_one_off:
-            return scope.requester._replace(
-                namespace=Namespace((step.number + 1).to_bytes(ID_BYTES))
-            )
-        return scope.requester
+            namespace = Namespace((step.number + 1).to_bytes(ID_BYTES))
+            return scope._replace(requester=scope.requester._replace(namespace=namespace))
+        return scope
 
 
 def _sizes(edges: list[int]) -> list[int]:

@@ -2,6 +2,7 @@
 
 A cache that evicts the least recently used block holds a block if fewer blocks than it has room
 for have been used since. So that number, the block's distance, decides its hit at every size.
+Fair eviction has no such number, so a curve leaves it out, with pins and expiry.
 """
 
 from array import array

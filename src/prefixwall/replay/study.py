@@ -56,11 +56,18 @@ class Study:
         publishes = bool(conditions.published) or any(
             sender.action is not Action.SERVE for sender in timeline.senders
         )
-        rows = {policy: Setup(policy, fleet, asked, publishes) for policy in question.policies}
+        # Where no block ever goes, the quicker model of a stock pool gives the same hits.
+        self.is_fair = is_fair = bool(conditions.cache_blocks or conditions.pool.ttl_seconds)
+        rows = {
+            policy: Setup(
+                policy, fleet, asked, publishes, is_fair=is_fair and policy is not PolicyName.OPEN
+            )
+            for policy in question.policies
+        }
         # These three always run, as the advice rests on them.
         unprotected = Setup(PolicyName.OPEN, fleet, asked, publishes)
         salt = Setup(PolicyName.ISOLATE, fleet, None, publishes=False)
-        plan = Setup(PolicyName.ISOLATE, fleet, self.reviews, publishes)
+        plan = Setup(PolicyName.ISOLATE, fleet, self.reviews, publishes, is_fair=is_fair)
         scopes = {
             scope: salt if scope is conditions.scope else salt._replace(scope=scope)
             for scope in (CacheScope.POOLED, CacheScope.TENANT, CacheScope.USER)

@@ -98,7 +98,8 @@ class Accounts:
         requester = stamp.requester
         record: dict[str, object] = {
             "timestamp": round(time.time() * 1000),
-            "tenant": requester.sender.hex(),
+            "tenant": (stamp.holder or requester.sender).hex(),
+            "guest": stamp.is_guest,
             "namespace": requester.namespace.hex(),
             "sharing": requester.standing,
             "input_length": tokens,

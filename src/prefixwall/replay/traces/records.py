@@ -248,10 +248,17 @@ class Reading:
 def _traced_sender(scope: Scope, tenant: str | None, user: str) -> Sender:
     namespace = str(scope.get("namespace") or "")
     level = str(scope.get("sharing") or "").lower()
+    is_guest = (
+        str(scope.get("guest")).lower() == "true"
+        if "guest" in scope.layout.keys
+        else level == Sharing.READ
+    )
     if level in (Action.PUBLISH, Action.UNPUBLISH):
-        return Sender(tenant, user, "", namespace, Sharing.READ, Action(level))
+        return Sender(tenant, user, "", namespace, Sharing.READ, Action(level), is_guest=is_guest)
     try:
-        sender = Sender(tenant, user, "", namespace, Sharing(level) if level else None)
+        sender = Sender(
+            tenant, user, "", namespace, Sharing(level) if level else None, is_guest=is_guest
+        )
     except ValueError:
         raise RecordError('"sharing" must be "full", "read" or "none"') from None
     if not (common := str(scope.get("common") or "")):
