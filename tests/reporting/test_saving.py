@@ -8,7 +8,7 @@ import pytest
 
 from prefixwall.approvals.entries import BLOCK_TOKENS
 from prefixwall.core.rule import Action, PolicyName, Sharing, decide, one_off
-from prefixwall.core.settings import EngineSettings
+from prefixwall.core.settings import EngineSettings, PoolSettings
 from prefixwall.engines.engine_half import EngineHalf
 from prefixwall.reporting.cache_model import CacheModel
 from prefixwall.store.database import Database, DatabaseError
@@ -23,8 +23,9 @@ TENANTS = {name: one_off()._replace(sharing=Sharing.FULL) for name in "ABCDEF"}
 class World:
     """An engine half over a cache that evicts, and the same cache with a salt for each tenant."""
 
-    def __init__(self, capacity, policy=PolicyName.ISOLATE):
-        self.half = EngineHalf(EngineSettings(b"key", b"key", policy), BLOCK_TOKENS, capacity)
+    def __init__(self, capacity, policy=PolicyName.ISOLATE, hold=0):
+        settings = EngineSettings(b"key", b"key", policy, pool=PoolSettings(hold))
+        self.half = EngineHalf(settings, BLOCK_TOKENS, capacity)
         self.policy, self.real, self.salted = policy, CacheModel(capacity), CacheModel(capacity)
         # By the real hits: all of them, and only those on public blocks.
         self.difference = self.public_hits = 0
@@ -33,6 +34,7 @@ class World:
         requester, keys = TENANTS[tenant]._replace(action=action), keys_of(text)
         public = next((each for each in PUBLIC if text.startswith(each)), "")
         stamp = decide(requester, self.policy, len(public) * BLOCK_TOKENS, may_be_denied=False)
+        stamp.holder = requester.sender
         for name, value in {"entry": PUBLIC.get(public, ""), **fields}.items():
             setattr(stamp, name, value)
         admission = self.half.admit(stamp, keys, len(text) * BLOCK_TOKENS + 1)
@@ -80,7 +82,7 @@ def test_only_a_tenants_own_request_saves(fields, blocks):
 
 def after_a_guess(policy, guess, capacity):
     """The figure after each request. A guess that is lent the secret's blocks evicts less."""
-    world, figures = World(capacity, policy), []
+    world, figures = World(capacity, policy, hold=3600), []
     traffic = [("A", "TUVWXY"), ("B", "PQRSsecret"), ("C", f"PQRS{guess}"), ("D", "TUVWXY")]
     for tenant, text in [*traffic, ("B", "PQRSsecret"), ("E", f"PQRS{guess}")]:
         world.send(tenant, text)

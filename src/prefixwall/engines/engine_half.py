@@ -12,7 +12,7 @@ from prefixwall.core.settings import EngineSettings
 from prefixwall.core.stamps import Stamper
 from prefixwall.logs import log_error
 from prefixwall.reporting.accounts import Accounts, Stats
-from prefixwall.reporting.comparison import Compared, Comparison
+from prefixwall.reporting.comparison import Comparison
 
 if TYPE_CHECKING:
     from prefixwall.paper.in_engine import PaperPolicy
@@ -28,7 +28,6 @@ class Admission(msgspec.Struct, frozen=True, gc=False):
     time: float
     # What usage fields show in place of the true hit, where that is hidden.
     shown_tokens: int | None
-    compared: Compared | None = None
 
 
 class EngineHalf:
@@ -50,6 +49,7 @@ class EngineHalf:
             self.paper = PaperPolicy(settings, self.block_tokens)
         # Usage fields hide shared hits before the Activator can start to allow more of them.
         self._shows_own_hits = settings.shows_own_hits
+        self._comparison.hold_seconds = settings.pool.hold_seconds
         self.accounts.configure(settings)
         if self.paper:
             self.paper.configure(settings)
@@ -66,15 +66,10 @@ class EngineHalf:
             except Exception as error:
                 self._count_error(error)
         self.accounts.admitted(stamp, keys, tokens, now)
-        compared = None if stamp.self_test else self._comparison.serve(stamp, keys, tokens)
+        alone = None if stamp.self_test else self._comparison.serve(stamp, keys, tokens, now)
         # Any figure from the real cache would move with what other tenants have sent.
-        shown = compared.salted_tokens if compared and self._shows_own_hits else None
-        return Admission(stamp, placement, tokens, len(keys), now, shown, compared)
-
-    def generated(self, admission: Admission, blocks: int) -> None:
-        """The request's answer has filled this many more blocks of the cache."""
-        if blocks > 0 and admission.compared:
-            self._comparison.extend(admission.compared, blocks)
+        shown = alone if self._shows_own_hits else None
+        return Admission(stamp, placement, tokens, len(keys), now, shown)
 
     def first_output(self, admission: Admission, hit_tokens: int, is_timely: bool = True) -> None:
         """Never raises: on the scheduler's thread that would end the engine.

@@ -6,57 +6,43 @@ one that shares nothing between tenants. The saving is the difference between th
 Neither model compares one scope's private blocks with another's, and neither reads the real cache,
 where under `selective` and `open` even an eviction can show that a guess was right. So the figure
 answers no guess under any policy, and leaves out what those two share beyond the entries.
+The first evicts fairly and the second as a stock engine does. They know of no answers, pins, expiry
+or purge.
 """
 
 import threading
 from collections import Counter
-from typing import NamedTuple
 
-from prefixwall.core.rule import PUBLIC, Action, ContentKeys, Requester, Stamp
+from prefixwall.core.rule import PUBLIC, Action, ContentKeys, Stamp
 from prefixwall.core.runs import FINGERPRINT_BYTES, Fingerprints
-from prefixwall.reporting.run_cache import Run, RunCache
-
-
-class Compared(NamedTuple):
-    # The prompt's hit with a salt for each tenant.
-    salted_tokens: int
-    # Where its generated blocks go, in each model.
-    salted: Run
-    sharing: Run
+from prefixwall.reporting.run_cache import RunCache
 
 
 class Comparison:
     def __init__(self, block_tokens: int, cache_blocks: int) -> None:
-        self._block_tokens = block_tokens
+        self._block_tokens, self.hold_seconds = block_tokens, 0.0
         self._salted, self._sharing = RunCache(cache_blocks), RunCache(cache_blocks)
         self._saved: Counter[str] = Counter()
         # Prompts come on the engine's input thread, and all else on its scheduler's.
         self._lock = threading.Lock()
 
-    def serve(self, stamp: Stamp, keys: ContentKeys, tokens: int) -> Compared:
-        size, requester = self._block_tokens, stamp.requester
+    def serve(self, stamp: Stamp, keys: ContentKeys, tokens: int, now: float) -> int:
+        """Returns the tokens that would hit with a salt for each tenant."""
+        size = self._block_tokens
         fingerprints, public = Fingerprints(keys, 0, len(keys)).data, stamp.public_tokens // size
         # An engine always computes a prompt's last token.
         common, reusable = stamp.common_tokens // size, max(0, tokens - 1) // size
         with self._lock:
-            alone, salted = _use(self._salted, fingerprints, requester, 0, common)
-            hit, sharing = _use(self._sharing, fingerprints, requester, public, common)
+            alone = _use(self._salted, fingerprints, stamp, 0, common)
+            self._salted.finish(now, hold_seconds=0)
+            hit = _use(self._sharing, fingerprints, stamp, public, common)
+            self._sharing.finish(now, self.hold_seconds)
             alone = min(alone, reusable)
             # A decision moves blocks to another namespace. The one miss that follows is left out.
             saved = min(hit, reusable) - alone
             if saved > 0 and not stamp.follow_up and stamp.requester.action is Action.SERVE:
                 self._saved[stamp.entry] += saved * size
-        return Compared(alone * size, salted, sharing)
-
-    def extend(self, compared: Compared, blocks: int) -> None:
-        with self._lock:
-            self._salted.extend(compared.salted, blocks)
-            self._sharing.extend(compared.sharing, blocks)
-
-    def clear(self) -> None:
-        with self._lock:
-            self._salted.clear()
-            self._sharing.clear()
+        return alone * size
 
     def take_saved(self) -> dict[str, int]:
         """Tokens saved since the last call, by entry. "" has those of prompts that match none."""
@@ -65,16 +51,18 @@ class Comparison:
         return dict(saved)
 
 
-def _use(
-    cache: RunCache, fingerprints: bytes, requester: Requester, public: int, common: int
-) -> tuple[int, Run]:
-    """The hit, and the prompt's last run. Its end goes in first, since that is evicted first."""
+def _use(cache: RunCache, fingerprints: bytes, stamp: Stamp, public: int, common: int) -> int:
+    """The hit. The prompt's end goes in first, since that is evicted first."""
+    requester, holder = stamp.requester, (stamp.holder, stamp.is_guest)
     own, size = max(public, common), FINGERPRINT_BYTES
-    hit, last = cache.use(requester.namespace + own.to_bytes(4), fingerprints[own * size :])
+    hit = cache.use(
+        requester.namespace + own.to_bytes(4), fingerprints[own * size :], (*holder, False)
+    )
     for start, stop, namespace in ((public, common, requester.common), (0, public, PUBLIC)):
         if stop > start:
             stretch = fingerprints[start * size : stop * size]
-            found, _ = cache.use(namespace + start.to_bytes(4), stretch)
+            found = cache.use(
+                namespace + start.to_bytes(4), stretch, (*holder, namespace == PUBLIC)
+            )
             hit = found + hit if found == stop - start else found
-    cache.evict()
-    return hit, last
+    return hit

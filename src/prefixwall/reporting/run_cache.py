@@ -1,7 +1,7 @@
 """A model of a prefix cache that is cheap enough for every request of a live server.
 
-It evicts as `CacheModel` does, but its steps go with the runs of blocks that a prompt passes
-through, and not with the prompt's length. A run is the blocks that one request was the last to use.
+Its steps go with the runs of blocks that a prompt passes through, and not with the prompt's length.
+A run is the blocks that one request was the last to use, and that request's tenant holds them.
 """
 
 from collections import OrderedDict
@@ -9,77 +9,68 @@ from collections import OrderedDict
 import msgspec
 
 from prefixwall.core.runs import FINGERPRINT_BYTES
+from prefixwall.pool.holders import Holder, Holders
 
 
 class Run(msgspec.Struct, eq=False, gc=False):
     tag: bytes
     # Joined, one for each block.
     fingerprints: bytes
-    # Blocks after those whose content is unknown, such as generated ones. They only take room.
-    unknown: int = 0
+    holder: Holder
+    idle_since: float = 0
 
 
 class RunCache:
     """A `tag` selects one of many parts of the cache, which share its room and nothing else."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self._room, self._holders = capacity, Holders(capacity)
         self._by_first_block: dict[bytes, Run] = {}
         # Least recently used first. Each holds a block, so `capacity` bounds their number.
-        self._runs: OrderedDict[Run, None] = OrderedDict()
-        self._blocks = 0
+        self._idle: OrderedDict[Run, None] = OrderedDict()
+        self._in_use: list[Run] = []
 
-    def use(self, tag: bytes, fingerprints: bytes) -> tuple[int, Run]:
-        """Returns how many leading blocks were held, and their new run. Call `evict` next."""
-        filed, found, size = self._by_first_block, 0, len(fingerprints)
-        last = None
+    def use(self, tag: bytes, fingerprints: bytes, holder: tuple[bytes, bool, bool]) -> int:
+        """Returns how many leading blocks were held. `holder` is as for `Holders.of`."""
+        filed, found = self._by_first_block, 0
         while run := filed.pop(tag + fingerprints[found : found + FINGERPRINT_BYTES], None):
-            held, last = run.fingerprints, run
-            common = _common_bytes(held, fingerprints, found)
+            common = _common_bytes(run.fingerprints, fingerprints, found)
             found += common
-            run.fingerprints = held[common:]
-            if run.fingerprints:
-                filed[tag + held[common : common + FINGERPRINT_BYTES]] = run
-            elif not run.unknown:
-                del self._runs[run]
-        new_blocks = (size - found) // FINGERPRINT_BYTES
-        if last and last.unknown and not last.fingerprints:
-            # A conversation's next turn repeats the answer, which must not take room twice.
-            repeated = min(last.unknown, new_blocks)
-            last.unknown, new_blocks = last.unknown - repeated, new_blocks - repeated
-            if not last.unknown:
-                del self._runs[last]
-        run = Run(tag, fingerprints)
-        if size:
+            if rest := self._shorten(run, run.fingerprints[common:]):
+                filed[tag + rest[:FINGERPRINT_BYTES]] = run
+        if blocks := len(fingerprints) // FINGERPRINT_BYTES:
+            run = Run(tag, fingerprints, self._holders.of(*holder))
             filed[tag + fingerprints[:FINGERPRINT_BYTES]] = run
-            self._runs[run] = None
-            self._blocks += new_blocks
-        return found // FINGERPRINT_BYTES, run
+            self._in_use.append(run)
+            self._holders.change(run.holder, blocks)
+            self._room -= blocks
+        return found // FINGERPRINT_BYTES
 
-    def extend(self, run: Run, blocks: int) -> None:
-        """Adds unknown blocks to a run, even to one that has been evicted."""
-        run.unknown += blocks
-        self._runs[run] = None
-        self._blocks += blocks
-        self.evict()
+    def finish(self, now: float, hold_seconds: float) -> None:
+        """Ends a request. With no hold, the least recently used blocks make room for it."""
+        self._evict(now - hold_seconds)
+        for run in self._in_use:
+            run.idle_since = now
+            self._idle[run] = run.holder.idle[run] = None
+            self._holders.change(run.holder)
+        self._in_use.clear()
+        self._evict(now)
 
-    def evict(self) -> None:
-        self._shrink_to(self._capacity)
-
-    def clear(self) -> None:
-        self._shrink_to(0)
-
-    def _shrink_to(self, blocks: int) -> None:
-        while (excess := self._blocks - blocks) > 0:
-            run = next(iter(self._runs))
+    def _evict(self, idle_before: float) -> None:
+        while self._room < 0 and self._idle:
+            if (run := next(iter(self._idle))).idle_since > idle_before:
+                run = next(iter(self._holders.next_to_lose().idle))
             held = run.fingerprints
-            known = len(held) // FINGERPRINT_BYTES
-            kept = max(0, known + run.unknown - excess)
-            self._blocks -= known + run.unknown - kept
-            run.fingerprints, run.unknown = held[: kept * FINGERPRINT_BYTES], max(0, kept - known)
-            if not kept:
-                del self._runs[run]
-                self._by_first_block.pop(run.tag + held[:FINGERPRINT_BYTES], None)
+            if not self._shorten(run, held[: self._room * FINGERPRINT_BYTES]):
+                del self._by_first_block[run.tag + held[:FINGERPRINT_BYTES]]
+
+    def _shorten(self, run: Run, kept: bytes) -> bytes:
+        lost, run.fingerprints = (len(run.fingerprints) - len(kept)) // FINGERPRINT_BYTES, kept
+        self._room += lost
+        self._holders.change(run.holder, -lost)
+        if not kept:
+            del self._idle[run], run.holder.idle[run]
+        return kept
 
 
 def _common_bytes(held: bytes, sought: bytes, start: int) -> int:
