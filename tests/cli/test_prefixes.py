@@ -218,7 +218,7 @@ def test_a_lost_database_is_not_passed_off_as_an_empty_one():
 
 def test_a_file_under_publish_is_listed_and_stays_withdrawn(catalogue):
     id = lease(catalogue, body(LONG))
-    assert "(by config)" in prefixes("list").out
+    assert "(by config; pin unconfirmed)" in prefixes("list").out
     assert "a file under `publish`" in prefixes("show", id).out
 
     assert "stays withdrawn, also after a restart" in prefixes("withdraw", id).out

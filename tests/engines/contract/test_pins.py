@@ -49,8 +49,9 @@ def test_after_approval_a_purge_and_midnight(server):
         eventually(lambda: [each.pin for each in catalogue.entries() if each.pin] == ["held"])
 
 
-@pytest.mark.engine("isolate")
+@pytest.mark.engine("dated")
 def test_after_start_up(servers, engine, tmp_path):
+    """It needs a server of its own. As the last test of "dated", it stops none that is needed."""
     servers.stop()
     admin = ManagedServer(tmp_path, 1)
     systems = approve_twins(admin)

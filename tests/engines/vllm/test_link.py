@@ -126,11 +126,13 @@ def sent(server, request, **facts):
 
 
 def test_an_engine_added_by_scale_up_gets_the_settings_the_proof_and_what_is_public(server):
-    assert asyncio.run(server.recheck()) == []
+    # These engines have no pool to pin the file in.
+    (no_pool,) = asyncio.run(server.recheck())
+    assert "no entry is pinned" in no_pool
     server.cores.scale_up()
     assert asyncio.run(server.adapter.stats())[1] == {}
 
-    assert asyncio.run(server.recheck()) == []
+    assert asyncio.run(server.recheck()) == [no_pool]
 
     assert [each["published_prompts"] for each in asyncio.run(server.adapter.stats())] == [1, 1]
     assert (server.proved, server.warmed) == ([0, 1], [0])
