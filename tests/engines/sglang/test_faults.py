@@ -195,7 +195,8 @@ def billed(tmp_path):
     set_keys(path, usage_log=log.name)
     log.touch()
     manager = SimpleNamespace(max_req_input_len=1000, rid_to_state={})
-    engine = link.EngineLink(manager, SimpleNamespace(dllm_algorithm=None), 1000, tuple)
+    # With pipeline stages, it makes no call to a pool.
+    engine = link.EngineLink(manager, SimpleNamespace(dllm_algorithm=None, pp_size=2), 1000, tuple)
 
     async def serve(run_tokens, choices, fields):
         await engine.configure(engine_settings(load_deployment(path)))

@@ -77,7 +77,7 @@ def test_each_stretch_starts_with_its_namespaces_identity(grants, starts, borrow
 
 
 def test_an_open_cache_has_one_identity_and_borrows_nothing():
-    assert identities(rest=PUBLIC)[1:] == (((0, identity(PUBLIC)),), 0)
+    assert identities(rest=PUBLIC)[1:3] == (((0, identity(PUBLIC)),), 0)
 
 
 def test_a_prompt_that_is_not_plain_text_has_only_its_scopes_salt():

@@ -6,13 +6,14 @@ import pytest
 
 from prefixwall.engines.findings import Risk, Status, require_none_refused
 from prefixwall.engines.sglang.check import after_own_command
-from prefixwall.engines.sglang.preflight import inspect_launch, inspect_release
+from prefixwall.engines.sglang.preflight import inspect_launch, inspect_pool, inspect_release
 from prefixwall.errors import PrefixWallError
 
 DEFAULTS = {
     "decoupled_spec_role": "null",
     "disaggregation_mode": "null",
     "log_level": "info",
+    "pp_size": 1,
     "schedule_policy": "fcfs",
     "tokenizer_worker_num": 1,
 }
@@ -157,3 +158,10 @@ def test_any_other_release_is_sent_to_the_gateway(version, has_identities):
 )
 def test_an_own_command_line_is_told_from_our_arguments(command, flags):
     assert after_own_command(command.split()) == flags
+
+
+@pytest.mark.parametrize("flags", [{"enable_hierarchical_cache": True}, {"pp_size": 2}])
+@pytest.mark.parametrize(("has_ttl", "status"), [(True, Status.REFUSED), (False, Status.EXPOSED)])
+def test_a_pool_that_is_left_to_sglang_is_named(flags, has_ttl, status):
+    assert [each.status for each in inspect_pool(Flags(**flags), has_ttl)] == [status]
+    assert not list(inspect_pool(Flags(), has_ttl))

@@ -21,7 +21,7 @@ from prefixwall.engines.findings import Finding, require_none_refused
 from prefixwall.engines.hooked import HookedAdapter
 from prefixwall.engines.sglang import own_calls, stock, switches
 from prefixwall.engines.sglang.link import EngineLink
-from prefixwall.engines.sglang.preflight import inspect_launch
+from prefixwall.engines.sglang.preflight import inspect_launch, inspect_pool
 from prefixwall.engines.sglang.proofs import prove_engine
 from prefixwall.engines.sglang.rendering import render
 from prefixwall.engines.sglang.routes import (
@@ -36,7 +36,7 @@ from prefixwall.errors import PrefixWallError
 from prefixwall.http.guard import GuardRules
 from prefixwall.http.routes import RouteKind, route_of
 from prefixwall.tenants.deployment import LiveDeployment
-from prefixwall.tenants.following import POLL_SECONDS
+from prefixwall.tenants.following import POLL_SECONDS, repeat
 from prefixwall.tenants.unused_adapters import warn_of_unused
 
 
@@ -69,6 +69,9 @@ class SglangAdapter(HookedAdapter):
             starting.result()
         finally:
             starting.cancel()
+
+    async def run(self) -> None:
+        await asyncio.gather(super().run(), repeat(self._link.pools.refresh))
 
     def close(self) -> None:
         super().close()
@@ -151,7 +154,8 @@ def _require_safe_launch(flags: Any, config: Config) -> list[Finding]:
     if flags.allow_local_media_files and flags.allowed_local_media_paths is None:
         # A program has built the flags itself, with no command line.
         raise PrefixWallError("Set allow_local_media_files=False, or allowed_local_media_paths.")
-    findings = inspect_launch(flags, os.environ, config.accept_risks)
+    pool = inspect_pool(flags, config.cache_ttl is not None)
+    findings = [*inspect_launch(flags, os.environ, config.accept_risks), *pool]
     return require_none_refused(findings, config.accept_risks)
 
 

@@ -10,7 +10,7 @@ from prefixwall.engines.config_review import review_config
 from prefixwall.engines.findings import Finding, Status, overrule
 from prefixwall.engines.sglang import stock, switches
 from prefixwall.engines.sglang.adapters import names_in
-from prefixwall.engines.sglang.preflight import inspect_launch, inspect_release
+from prefixwall.engines.sglang.preflight import inspect_launch, inspect_pool, inspect_release
 from prefixwall.errors import PrefixWallError
 
 _MODULE = "sglang.launch_server"
@@ -44,7 +44,8 @@ def review(config_path: Path, arguments: Sequence[str]) -> list[Finding]:
     except (ValueError, TypeError, OSError) as error:
         raise PrefixWallError(f"SGLang rejects this command line: {error}") from None
     accepted = config.accept_risks
-    findings = overrule([release, *inspect_launch(args, os.environ, accepted)], accepted)
+    pool = inspect_pool(args, config.cache_ttl is not None)
+    findings = overrule([release, *inspect_launch(args, os.environ, accepted), *pool], accepted)
     if own_flags is not None and switches.FLAG not in own_flags:
         text = (
             f"would run without PrefixWall if the plugin were not loaded. Add {switches.FLAG}, and "

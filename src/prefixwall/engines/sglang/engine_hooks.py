@@ -88,7 +88,7 @@ def _whole_block_limit(req: Any, tree_cache: Any, token_ids: Any, limit: int | N
 
 
 def _isolate_by_salt(req: Any) -> None:
-    req.prefixwall = Identities(req.prefixwall.salt)
+    req.prefixwall = Identities(req.prefixwall.salt, owner=req.prefixwall.owner)
     req.bind_multimodal_cache_namespace()
 
 

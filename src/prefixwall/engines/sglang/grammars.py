@@ -42,7 +42,17 @@ def create_backend(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _scope_of(request: Any) -> str | None:
     identities = getattr(request, "prefixwall", None)
-    return identities.salt if identities else None
+    return grammars.scope_of(identities.owner.holder, identities.salt) if identities else None
+
+
+def forget(scheduler: Any, holder: bytes) -> None:
+    grammars.forget(holder)
+    if backend := scheduler.grammar_manager.grammar_backend:
+        start = grammars.scope_of(holder, "")
+        for key in list(backend.cache):
+            if str(getattr(key, "scope", "")).startswith(start):
+                del backend.cache[key]
+                backend.cache_size_bytes -= backend._cache_entry_bytes.pop(key, 0)
 
 
 def process(stock: Callable[..., bool], manager: Any, req: Any) -> Any:

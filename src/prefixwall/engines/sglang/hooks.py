@@ -6,7 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from prefixwall.engines.findings import require_none_refused
-from prefixwall.engines.sglang import caches, engine_hooks, fatal_input, grammars, log_text, stock
+from prefixwall.engines.sglang import (
+    caches,
+    engine_hooks,
+    fatal_input,
+    grammars,
+    log_text,
+    pool_keeper,
+    stock,
+)
 from prefixwall.engines.sglang.preflight import inspect_release
 
 
@@ -36,6 +44,7 @@ HOOKS: dict[str, Callable[..., Any]] = {
     "managers.req.Req.bind_multimodal_cache_namespace": engine_hooks.bind,
     "mem_cache.common.match_kv_cache": engine_hooks.match,
     "managers.scheduler.Scheduler.clear_hicache_storage_wrapped": engine_hooks.clear_storage,
+    "managers.scheduler.Scheduler.handle_rpc_request": pool_keeper.handle_rpc,
     **grammars.HOOKS,
     **caches.HOOKS,
     "multimodal.media_io._ip_is_public": _api_hook("media_urls:is_public"),

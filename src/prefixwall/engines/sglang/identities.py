@@ -7,6 +7,7 @@ identity. These are keyed with the secret and cannot be guessed, so they need no
 
 import hashlib
 import os
+import time
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from prefixwall.core.block_keys import BlockKeyCipher
-from prefixwall.core.rule import Namespace
+from prefixwall.core.rule import Namespace, Stamp
 from prefixwall.engines.engine_half import Admission
 
 BLOCK_TOKENS = 16
@@ -25,6 +26,19 @@ _BLOCK_BYTES = BLOCK_TOKENS * array("q").itemsize
 _NO_BLOCK = bytes(range(32))
 
 
+class Owner(NamedTuple):
+    """What a scheduler's pool needs of a stamp. It changes only how long tokens stay cached."""
+
+    holder: bytes = b""
+    is_guest: bool = True
+    public_tokens: int = 0
+    # Those that are public or common, which a pin keeps.
+    shared_tokens: int = 0
+    pin: str = ""
+    # On the API process's clock.
+    sent_at: float = 0
+
+
 class Identities(NamedTuple):
     # Isolates the whole request, where identities cannot be used.
     salt: str
@@ -32,6 +46,7 @@ class Identities(NamedTuple):
     starts: tuple[tuple[int, bytes], ...] = ()
     # Up to this token, the prompt uses namespaces that are not its own.
     borrowed_tokens: int = 0
+    owner: Owner = Owner()
 
 
 _decode = msgspec.json.Decoder(Identities).decode
@@ -40,6 +55,16 @@ _decode = msgspec.json.Decoder(Identities).decode
 def unshared() -> Identities:
     """For a request that may hit nothing, and that nothing may hit."""
     return Identities(os.urandom(32).hex())
+
+
+def owner_of(stamp: Stamp) -> Owner:
+    public, common = (n - n % BLOCK_TOKENS for n in (stamp.public_tokens, stamp.common_tokens))
+    shared = max(public, common)
+    return Owner(stamp.holder, stamp.is_guest, public, shared, stamp.pin, time.monotonic())
+
+
+def blocks_in(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
 
 
 def content_keys(tokens: Sequence[int], adapter: str) -> list[bytes]:

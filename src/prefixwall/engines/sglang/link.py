@@ -24,9 +24,11 @@ from prefixwall.engines.sglang.identities import (
     Identities,
     content_keys,
     identities_of,
+    owner_of,
     put_identities,
     unshared,
 )
+from prefixwall.engines.sglang.pools import Pools
 from prefixwall.engines.sglang.purging import purge
 from prefixwall.engines.sglang.routes import SGLANG_ROUTES, current_route
 from prefixwall.engines.stamping import Stamping
@@ -84,6 +86,7 @@ class EngineLink:
         self._manager, self._flags, self._cache_tokens = manager, flags, cache_tokens
         self.allowed_fields = allowed_fields
         self._half: EngineHalf | None = None
+        self.pools = Pools(manager, flags)
 
     def attach(self, stamping: Stamping, counting: Counting) -> None:
         self._stamping, self._counting = stamping, counting
@@ -112,6 +115,7 @@ class EngineLink:
         identities, trial = identities_of(half.cipher, admission, is_text), current_trial.get()
         if request.lora_name and (weights := self._weights.get(request.lora_id)):
             identities = await of_these_weights(identities, weights)
+        identities = identities._replace(owner=owner_of(admission.stamp))
 
         note_hit: Callable[[Admission, int], None]
         if call.has_choices and request.input_ids is not None:
@@ -138,23 +142,52 @@ class EngineLink:
             self._half = EngineHalf(settings, BLOCK_TOKENS, self._cache_tokens // BLOCK_TOKENS)
         else:
             self._half.configure(settings)
+        await self.pools.configure(settings.pool)
 
     async def stats(self) -> list[Stats]:
-        return [self._half.stats() if self._half else {}]
+        return [self._half.stats() | self.pools.stats() if self._half else {}]
 
     async def purge(self) -> bool:
         # A client that hangs up must not leave the server paused.
         return await asyncio.shield(purge(self._manager))
 
     async def tend(self, chores: Chores) -> list[Report]:
-        return [Report(fault="SGLang's pool is left to SGLang")]
+        return await self.pools.tend(chores)
 
     async def compute(self, caller: Caller, tokens: list[int]) -> None:
-        raise NotImplementedError
+        for rank in cache_ranks(self._manager, self._flags):
+            await run_prompt(self._manager, rank, caller, tokens)
 
     def close(self) -> None:
         if self._half:
             self._half.accounts.lines.close()
+
+
+def cache_ranks(manager: Any, flags: Any) -> Sequence[int | None]:
+    """SGLang lets only a request for generation choose its data-parallel cache."""
+    return range(flags.dp_size) if flags.dp_size > 1 and manager.is_generation else [None]
+
+
+async def run_prompt(
+    manager: Any, rank: int | None, caller: Caller, tokens: list[int], trial: Trial | None = None
+) -> None:
+    """It skips the HTTP layer."""
+    from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
+
+    fields = {"input_ids": list(tokens), "log_metrics": False}
+    if manager.is_generation:
+        params = {"max_new_tokens": 1, "temperature": 0}
+        request = GenerateReqInput(**fields, sampling_params=params, routed_dp_rank=rank)
+    else:
+        request = EmbeddingReqInput(**fields)
+
+    async def run() -> None:
+        current_caller.set(caller)
+        current_trial.set(trial)
+        async for _ in manager.generate_request(request):
+            pass
+
+    await asyncio.create_task(run())
 
 
 def is_plain_text(request: Any) -> bool:

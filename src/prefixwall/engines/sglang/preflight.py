@@ -134,6 +134,18 @@ def inspect_environment(env: Mapping[str, str]) -> Iterator[Finding]:
         yield Finding(Status.EXPOSED, "EXA_API_KEY", "sends tenants' web searches to Exa.")
 
 
+def inspect_pool(args: Any, has_ttl: bool) -> Iterator[Finding]:
+    for subject, is_on, lacks in (
+        ("--enable-hierarchical-cache", args.enable_hierarchical_cache, "fair eviction"),
+        ("--pp-size", args.pp_size > 1, "fair eviction, no pins"),
+    ):
+        if is_on and has_ttl:
+            yield Finding(Status.REFUSED, subject, "keeps entries past cache_ttl. Remove either.")
+        elif is_on:
+            text = f"leaves the pool to SGLang: no {lacks}, and `forget` removes no blocks."
+            yield Finding(Status.EXPOSED, subject, text)
+
+
 def inspect_launch(
     args: Any, env: Mapping[str, str], accept_risks: Collection[str] = ()
 ) -> Iterator[Finding]:

@@ -1,15 +1,14 @@
 """Sends the start-up proof's prompts to SGLang, and checks that it reads identities."""
 
-import asyncio
 import os
 from typing import Any
 
 from prefixwall.core.rule import PolicyName, Requester, one_off
 from prefixwall.engines.proof import prove_isolation
 from prefixwall.engines.sglang.identities import BLOCK_TOKENS, Identities, unshared
-from prefixwall.engines.sglang.link import Trial, current_trial
+from prefixwall.engines.sglang.link import Trial, cache_ranks, run_prompt
 from prefixwall.errors import PrefixWallError
-from prefixwall.http.caller import Caller, current_caller
+from prefixwall.http.caller import Caller
 
 # SGLang refuses a prompt that comes closer than this to its longest.
 _RESERVED_TOKENS = 2
@@ -19,8 +18,7 @@ async def prove_engine(manager: Any, flags: Any, policy: PolicyName) -> None:
     """On each data-parallel cache. The requests skip the HTTP layer."""
     if flags.disable_radix_cache:
         return
-    ranks = range(flags.dp_size) if flags.dp_size > 1 and manager.is_generation else [None]
-    for rank in ranks:
+    for rank in cache_ranks(manager, flags):
         sender = _Sender(manager, rank)
         await prove_isolation(
             sender.probe,
@@ -70,20 +68,6 @@ class _Sender:
         return await self._send(one_off(), Trial(identities), tokens)
 
     async def _send(self, requester: Requester, trial: Trial, tokens: list[int]) -> int:
-        from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
-
-        fields = {"input_ids": list(tokens), "log_metrics": False}
-        if self._manager.is_generation:
-            params = {"max_new_tokens": 1, "temperature": 0}
-            request = GenerateReqInput(**fields, sampling_params=params, routed_dp_rank=self._rank)
-        else:
-            request = EmbeddingReqInput(**fields)
-
-        async def run() -> None:
-            current_caller.set(Caller("(start-up proof)", requester, self_test=True))
-            current_trial.set(trial)
-            async for _ in self._manager.generate_request(request):
-                pass
-
-        await asyncio.create_task(run())
+        caller = Caller("(start-up proof)", requester, self_test=True)
+        await run_prompt(self._manager, self._rank, caller, tokens, trial)
         return trial.cached_tokens
