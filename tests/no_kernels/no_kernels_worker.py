@@ -104,3 +104,11 @@ class NoKernelsWorker(WorkerBase):
 
     load_model = initialize_from_config = synchronize_device = _nothing
     reset_encoder_cache = take_draft_token_ids = get_kv_connector_handshake_metadata = _nothing
+
+
+class WindowOnlyWorker(NoKernelsWorker):
+    def get_kv_cache_spec(self):
+        return {"layers.1": super().get_kv_cache_spec()["layers.1"]}
+
+    def get_kv_cache_layer_configs(self):
+        return {"layers.1": super().get_kv_cache_layer_configs()["layers.1"]}

@@ -11,7 +11,7 @@ from prefixwall.core.rule import Stamp, one_off
 from prefixwall.core.settings import EngineSettings
 from prefixwall.engines.engine_half import Admission, EngineHalf
 from prefixwall.engines.grammars import call_in, scope_of
-from prefixwall.engines.vllm import grammars, overwriting
+from prefixwall.engines.vllm import grammars
 from prefixwall.engines.vllm.pool_keeper import PoolKeeper
 from prefixwall.logs import show_logs
 from prefixwall.pool.tending import Chores, Report
@@ -88,7 +88,6 @@ def install() -> None:
     from vllm.v1.request import Request
 
     grammars.install()
-    overwriting.install()
     stock_preprocess = EngineCore.preprocess_add_request
     stock_shutdown = EngineCore.shutdown
     stock_take_stats = Request.take_prefill_stats

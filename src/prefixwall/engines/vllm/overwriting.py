@@ -5,18 +5,11 @@ from typing import Any
 from prefixwall.logs import log_error
 
 
-def install() -> None:
-    """vLLM loads plugins in its workers too."""
-    from vllm.v1.worker.worker_base import WorkerBase
-
-    WorkerBase.prefixwall_overwrite = _zero
-
-
 def overwrite(engine: Any, block_ids: list[int]) -> bool:
     # A connector may still be reading a block that the pool counts as free.
     if engine.scheduler.connector or engine.model_executor.is_sleeping:
         return False
-    return all(engine.collective_rpc("prefixwall_overwrite", args=(block_ids,)))
+    return all(engine.collective_rpc(_zero, args=(block_ids,)))
 
 
 def _zero(worker: Any, block_ids: list[int]) -> bool:

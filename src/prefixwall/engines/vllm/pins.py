@@ -34,6 +34,7 @@ class Pins:
         # How many pins hold each block.
         self._uses: dict[int, int] = {}
         self._planned: tuple[tuple[str, ...], int] = (), 0
+        self._stock_reset, manager.reset_prefix_cache = manager.reset_prefix_cache, self._reset
 
     @property
     def blocks(self) -> int:
@@ -73,6 +74,11 @@ class Pins:
     def release_all(self) -> None:
         for name in reversed(list(self._tokens)):
             self._release(name)
+
+    def _reset(self) -> Any:
+        """vLLM resets only a pool of which no block is in use."""
+        self.release_all()
+        return self._stock_reset()
 
     def _pin(self, name: str, keys: Sequence[bytes]) -> None:
         find = self._manager.coordinator.find_longest_cache_hit

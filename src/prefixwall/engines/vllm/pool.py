@@ -4,9 +4,7 @@ vLLM's queue of free blocks stays whole and in its own order. This only takes so
 middle, so after any fault of ours the hooks step aside and vLLM goes on from that queue.
 """
 
-import itertools
 import math
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,13 +19,10 @@ BLANK = -math.inf
 
 
 class FairPool:
-    """`stamp_of` gives a request's stamp. `clock` is for tests."""
+    """`stamp_of` gives a request's stamp."""
 
     def __init__(
-        self,
-        pool: Any,
-        stamp_of: Callable[[Any], Stamp],
-        clock: Callable[[], float] = time.monotonic,
+        self, pool: Any, stamp_of: Callable[[Any], Stamp], clock: Callable[[], float]
     ) -> None:
         self.stock, self._queue, self._stamp_of = pool, pool.free_block_queue, stamp_of
         self.clock, self.hold_seconds, self.fault = clock, 0.0, ""
@@ -45,6 +40,7 @@ class FairPool:
         self._after(pool, "cache_full_blocks", self._cached_full)
         self._after(pool, "cache_partial_block", self._cached_partial)
         self._after(pool, "move_block_hashes", self._moved)
+        self._after(pool, "reset_prefix_cache", self._emptied)
 
     def give_up(self, error: Exception) -> None:
         log_error(error)
@@ -62,11 +58,6 @@ class FairPool:
         self._queue.prepend_n(blocks)
         self._disown(blocks)
         return len(blocks)
-
-    def emptied(self) -> None:
-        """vLLM has reset its cache."""
-        used = [block for block in self.stock.blocks if self.idle_since[block.block_id] != BLANK]
-        self._discarded(used)
 
     def _hook(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
         setattr(owner, name, hook)
@@ -89,31 +80,26 @@ class FairPool:
         """In place of the queue's `popleft_n`."""
         taken: list[Any] = []
         try:
-            taken += self._pop_oldest(self._count_old(count))
-            self._disown(taken)
-            while (wanted := count - len(taken)) and (holder := self.holders.next_to_lose()).idle:
+            limit, since = self.clock() - self.hold_seconds, self.idle_since
+            old, block = 0, self._queue.fake_free_list_head
+            while old < count and since[(block := block.next_free_block).block_id] <= limit:
+                old += 1
+            if old:
+                taken = self._pop_oldest(old)
+                self._disown(taken)
+            while wanted := count - len(taken):
+                if not (holder := self.holders.next_to_lose()).idle:
+                    # What is left has no holder, such as the blocks from before the settings came.
+                    return taken + self._pop_oldest(wanted)
                 blocks = self._oldest_idle(holder, min(wanted, TURN_BLOCKS))
                 for block in blocks:
                     self._queue.remove(block)
                     taken.append(block)
                 self._disown(blocks)
-            if wanted:
-                # What is left has no holder, such as the blocks of the start-up checks.
-                taken += self._pop_oldest(wanted)
-                self._disown(taken[-wanted:])
         except Exception as error:
             self.give_up(error)
             taken += self._pop_oldest(count - len(taken))
         return taken
-
-    def _count_old(self, most: int) -> int:
-        limit, since = self.clock() - self.hold_seconds, self.idle_since
-        block = self._queue.fake_free_list_head
-        for count in range(most):
-            block = block.next_free_block
-            if since[block.block_id] > limit:
-                return count
-        return most
 
     def _oldest_idle(self, holder: Holder, most: int, idle_before: float = math.inf) -> list[Any]:
         """No hook sees a hit, so `idle` also has blocks in use. They come back when released."""
@@ -130,15 +116,19 @@ class FairPool:
         return found
 
     def _released(self, blocks: Sequence[Any]) -> None:
+        """It runs for each block of each request, so every operation counts."""
         now, since, holder_of, last = self.clock(), self.idle_since, self._holder_of, None
         for block in blocks:
             since[id := block.block_id] = now
-            if (holder := holder_of[id]) is not None:
-                if holder is not last:
-                    last, idle = holder, holder.idle
-                    self.holders.change(holder)
-                idle[id] = None
-                idle.move_to_end(id)
+            if (holder := holder_of[id]) is None:
+                continue
+            if holder is not last:
+                last, move_to_end = holder, holder.idle.move_to_end
+                self.holders.change(holder)
+            try:
+                move_to_end(id)
+            except KeyError:
+                holder.idle[id] = None
 
     def _discarded(self, blocks: Iterable[Any]) -> None:
         for block in blocks:
@@ -154,39 +144,52 @@ class FairPool:
                 holder.idle.move_to_end(id, last=False)
                 self.holders.change(holder)
 
+    def _emptied(self) -> None:
+        """A reset that has failed leaves all hashes as they were."""
+        held = (self.stock.blocks[id] for id, holder in enumerate(self._holder_of) if holder)
+        self._discarded([block for block in held if not (block.ref_cnt or block.block_hash)])
+
     def _cached_full(
         self, request: Any, blocks: Any, num_cached_blocks: int, num_full_blocks: int, **_: Any
     ) -> None:
-        self._own(self._stamp_of(request), blocks[num_cached_blocks:num_full_blocks])
+        stamp = self._stamp_of(request)
+        public: list[int] = []
+        private: list[int] = []
+        for block in blocks[num_cached_blocks:num_full_blocks]:
+            if tokens := block.block_hash_num_tokens:
+                if self._holder_of[block.block_id] is not None:
+                    # vLLM has filled it further, so it may have gone from public to private.
+                    self._disown([block])
+                (private if tokens > stamp.public_tokens else public).append(block.block_id)
+        if public:
+            self._give(self.holders.of(stamp.holder, stamp.is_guest, is_public=True), public)
+        if private:
+            self._give(self.holders.of(stamp.holder, stamp.is_guest), private)
 
     def _cached_partial(self, request: Any, block: Any, **_: Any) -> None:
-        self._own(self._stamp_of(request), [block])
+        self._cached_full(request, [block], 0, 1)
 
     def _moved(self, source: Any, copy: Any) -> None:
         if copy.block_hash and (holder := self._holder_of[source.block_id]):
-            self._give(holder, [copy])
+            self._give(holder, [copy.block_id])
             self._disown([source])
 
-    def _own(self, stamp: Stamp, blocks: Iterable[Any]) -> None:
-        cached = [block for block in blocks if block.block_hash]
-        # One that vLLM has filled further may have gone from public to private.
-        self._disown(cached)
-        if public := [each for each in cached if each.block_hash_num_tokens <= stamp.public_tokens]:
-            self._give(self.holders.public, public)
-        if private := cached[len(public) :]:
-            self._give(self.holders.of(stamp.holder, stamp.is_guest), private)
-
-    def _give(self, holder: Holder, blocks: Sequence[Any]) -> None:
-        for block in blocks:
-            self._holder_of[block.block_id] = holder
-        self.holders.change(holder, len(blocks))
+    def _give(self, holder: Holder, ids: Sequence[int]) -> None:
+        holder_of, idle = self._holder_of, holder.idle
+        for id in ids:
+            holder_of[id], idle[id] = holder, None
+        self.holders.change(holder, len(ids))
 
     def _disown(self, blocks: Iterable[Any]) -> None:
-        holder_of, ids = self._holder_of, [block.block_id for block in blocks]
-        for holder, run in itertools.groupby(ids, holder_of.__getitem__):
-            if holder is not None:
-                own = list(run)
-                for id in own:
-                    holder_of[id] = None
-                    holder.idle.pop(id, None)
-                self.holders.change(holder, -len(own))
+        holder_of, last, count = self._holder_of, None, 0
+        for block in blocks:
+            if (holder := holder_of[id := block.block_id]) is not None:
+                if holder is not last:
+                    if last:
+                        self.holders.change(last, -count)
+                    last, count = holder, 0
+                holder_of[id] = None
+                holder.idle.pop(id, None)
+                count += 1
+        if last:
+            self.holders.change(last, -count)

@@ -1,6 +1,7 @@
 """Does an API process's chores in vLLM's pool, between steps: pins, expiry and forgetting."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,15 +21,18 @@ _MOST_OVERWRITTEN = 64
 
 
 class PoolKeeper:
-    def __init__(self, engine: Any, stamp_of: Callable[[Any], Stamp]) -> None:
+    def __init__(
+        self,
+        engine: Any,
+        stamp_of: Callable[[Any], Stamp],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self._engine, self._stamp_of = engine, stamp_of
         self._ttl, self._expired, self._unwiped = math.inf, 0, list[int]()
         self._pool: FairPool | None = None
-        stock = engine.scheduler.kv_cache_manager.block_pool
         try:
             self.pins = Pins(engine.scheduler)
-            self._pool = FairPool(stock, stamp_of)
-            self._stock_reset, stock.reset_prefix_cache = stock.reset_prefix_cache, self._reset
+            self._pool = FairPool(engine.scheduler.kv_cache_manager.block_pool, stamp_of, clock)
         except Exception as error:
             log_error(error)
 
@@ -69,14 +73,6 @@ class PoolKeeper:
             self.pins.release_all()
         return Report(fault=self._fault)
 
-    def _reset(self) -> bool:
-        """vLLM resets only a pool of which no block is in use."""
-        assert self._pool
-        self.pins.release_all()
-        if is_reset := bool(self._stock_reset()):
-            self._pool.emptied()
-        return is_reset
-
     def _expire(self, pool: FairPool) -> bool:
         before, left = pool.clock() - self._ttl, _MOST_DROPPED
         for holder in pool.holders.private():
@@ -100,7 +96,7 @@ class PoolKeeper:
     def _overwrite_some(self, pool: FairPool) -> bool:
         """It takes all blocks that nobody can hit, as they have no holder. False if it cannot."""
         since, blocks = pool.idle_since, pool.stock.blocks
-        ids = self._unwiped or [id for id, time in enumerate(since) if time == DISCARDED]
+        ids = self._unwiped or [id for id, mark in enumerate(since) if mark == DISCARDED]
         batch, self._unwiped = ids[:_MOST_OVERWRITTEN], ids[_MOST_OVERWRITTEN:]
         # Steps have run since the list was made.
         batch = [id for id in batch if not (blocks[id].ref_cnt or blocks[id].block_hash)]
