@@ -48,7 +48,8 @@ class FairCache:
         self, origin: Origin, names: list[bytes], sizes: Sequence[int], reusable: int
     ) -> tuple[int, int]:
         """The blocks that hit, and how many of them another tenant's request computed."""
-        self._expire(origin.seconds)
+        if self._expiring:
+            self._expire(origin.seconds)
         used, hits, foreign = self._find(names[:reusable], sizes), 0, 0
         for piece in used:
             hits += piece.stop - piece.start
@@ -59,8 +60,9 @@ class FairCache:
         # A last partial block takes a slot while the request runs.
         self._make_room(sum(sizes) - hits + (reusable == len(names)), origin.seconds)
         self._release(used + self._compute(origin, names, sizes, used), origin)
-        # An engine would refuse a prompt that is longer than its pool.
-        self._make_room(0, origin.seconds)
+        if self.blocks > self._capacity:
+            # An engine would have refused a prompt that is longer than its pool.
+            self._make_room(0, origin.seconds)
         return hits, foreign
 
     def pin(self, origin: Origin, names: list[bytes], sizes: Sequence[int]) -> None:
@@ -108,22 +110,25 @@ class FairCache:
                 self._holders.change(holder, blocks)
                 self.blocks += blocks
                 copies = self._pieces.setdefault(name := names[position], [])
-                # Cut where an earlier copy starts, since a hit will change over to that.
-                cuts = sorted({each.start for each in copies if each.start > start})
-                for edges in itertools.pairwise([start, *cuts, start + blocks]):
-                    copies.append(piece := _Piece(name, *edges, holder))
-                    computed.append(piece)
+                if copies:
+                    # Cut where an earlier copy starts, since a hit will change over to that.
+                    cuts = sorted({each.start for each in copies if each.start > start})
+                    edges = itertools.pairwise([start, *cuts, start + blocks])
+                    new = [_Piece(name, *each, holder) for each in edges]
+                else:
+                    new = [_Piece(name, start, start + blocks, holder)]
+                copies += new
+                computed += new
             start = 0
         return computed
 
     def _release(self, pieces: list[_Piece], origin: Origin) -> None:
-        last = None
         for piece in reversed(pieces):
             if piece not in self._pinned:
-                self._idle[piece] = piece.holder.idle[piece] = None
+                if not (holder := piece.holder).idle:
+                    self._holders.change(holder)
+                self._idle[piece] = holder.idle[piece] = None
                 piece.idle_since = origin.seconds
-                if piece.holder is not last:
-                    self._holders.change(last := piece.holder)
         if self._settings.ttl_seconds:
             private = [
                 each for each in pieces if each.holder in self._holders.named(each.holder.name)
