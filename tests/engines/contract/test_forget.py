@@ -53,3 +53,16 @@ def test_the_engine_itself_has_lost_them(server):
         return server.hit(key, prompt), server.request("GET", path, key).status_code
 
     assert [after("rotate"), after("forget")] == [(3, 200), (0, 404)]
+
+
+def test_a_server_with_no_database_is_reached_by_its_url(server):
+    [key] = server.tenants(1)
+    server.admin.configure(database=None)
+    body = {"input": fresh_text(100), "max_output_tokens": 2, "store": True, "background": True}
+    server.post("/v1/responses", key, **body).raise_for_status()
+
+    flags = "--url", server.url, "--key", server.admin.operator_key
+    replica = forget(server, server.admin.name_of(key), *flags)
+
+    assert (replica["stored_responses"], replica["blocks"] >= 3) == (1, True)
+    assert server.post("/v1/completions", key, prompt="Hello").status_code == 401
