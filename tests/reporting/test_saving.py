@@ -185,3 +185,15 @@ def test_a_saving_waits_for_a_database_that_refuses_it(server, monkeypatch):
         patch.setattr(Database, "insert", insert)
         assert report(server) == 0
     assert [report(server), report(server)] == [4 * BLOCK_TOKENS] * 2
+
+
+def test_a_hit_that_fair_eviction_costs_comes_off_the_next_saving():
+    world = World(13, hold=3600)
+    # With a salt, B's and C's blocks make room for D's. Here the largest holder loses three.
+    for tenant, text in [("B", "bb"), ("C", "cc"), ("A", "aaaaaaaa"), ("D", "dddd")]:
+        world.send(tenant, text)
+    world.send("A", "aaaaaaaa")
+    for tenant in "EF":
+        world.send(tenant, "PQRS")
+
+    assert world.saved() == {"first": (4 - 3) * BLOCK_TOKENS}

@@ -23,6 +23,8 @@ class Comparison:
         self._block_tokens, self.hold_seconds = block_tokens, 0.0
         self._salted, self._sharing = RunCache(cache_blocks), RunCache(cache_blocks)
         self._saved: Counter[str] = Counter()
+        # Fair eviction costs some prompts their hit. A total cannot fall, so later savings pay.
+        self._owed = 0
         # Prompts come on the engine's input thread, and all else on its scheduler's.
         self._lock = threading.Lock()
 
@@ -38,10 +40,11 @@ class Comparison:
             hit = _use(self._sharing, fingerprints, stamp, public, common)
             self._sharing.finish(now, self.hold_seconds)
             alone = min(alone, reusable)
-            # A decision moves blocks to another namespace. The one miss that follows is left out.
-            saved = min(hit, reusable) - alone
-            if saved > 0 and not stamp.follow_up and stamp.requester.action is Action.SERVE:
-                self._saved[stamp.entry] += saved * size
+            if not stamp.follow_up and stamp.requester.action is Action.SERVE:
+                saved = min(hit, reusable) - alone - self._owed
+                self._owed = max(0, -saved)
+                if saved > 0:
+                    self._saved[stamp.entry] += saved * size
         return alone * size
 
     def take_saved(self) -> dict[str, int]:
