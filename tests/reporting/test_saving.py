@@ -197,3 +197,13 @@ def test_a_hit_that_fair_eviction_costs_comes_off_the_next_saving():
         world.send(tenant, "PQRS")
 
     assert world.saved() == {"first": (4 - 3) * BLOCK_TOKENS}
+
+
+def test_after_a_purge_an_entry_has_a_first_sender_again():
+    world = World(100)
+    world.send("A", "PQRSx")
+    world.half.comparison.clear()
+    for tenant in "BC":
+        world.send(tenant, "PQRSx")
+
+    assert world.saved() == {"first": 4 * BLOCK_TOKENS}

@@ -36,7 +36,7 @@ class EngineHalf:
     def __init__(self, settings: EngineSettings, block_tokens: int, cache_blocks: int) -> None:
         self.block_tokens = block_tokens
         self.accounts = Accounts(settings, block_tokens)
-        self._comparison = Comparison(block_tokens, cache_blocks)
+        self.comparison = Comparison(block_tokens, cache_blocks)
         self.paper: PaperPolicy | None = None
         self._instance = secrets.token_hex(16)
         self.configure(settings)
@@ -49,7 +49,7 @@ class EngineHalf:
             self.paper = PaperPolicy(settings, self.block_tokens)
         # Usage fields hide shared hits before the Activator can start to allow more of them.
         self._shows_own_hits = settings.shows_own_hits
-        self._comparison.hold_seconds = settings.pool.hold_seconds
+        self.comparison.hold_seconds = settings.pool.hold_seconds
         self.accounts.configure(settings)
         if self.paper:
             self.paper.configure(settings)
@@ -66,7 +66,7 @@ class EngineHalf:
             except Exception as error:
                 self._count_error(error)
         self.accounts.admitted(stamp, keys, tokens, now)
-        alone = None if stamp.self_test else self._comparison.serve(stamp, keys, tokens, now)
+        alone = None if stamp.self_test else self.comparison.serve(stamp, keys, tokens, now)
         # Any figure from the real cache would move with what other tenants have sent.
         shown = alone if self._shows_own_hits else None
         return Admission(stamp, placement, tokens, len(keys), now, shown)
@@ -90,7 +90,7 @@ class EngineHalf:
     def stats(self) -> Stats:
         """Each saving is in one answer only, so that several API processes count it once."""
         about: Stats = {"instance": self._instance, "block_tokens": self.block_tokens}
-        about["newly_saved"] = self._comparison.take_saved()
+        about["newly_saved"] = self.comparison.take_saved()
         return about | self.accounts.stats() | (self.paper.stats() if self.paper else {})
 
     def _count_error(self, error: Exception) -> None:

@@ -6,8 +6,8 @@ one that shares nothing between tenants. The saving is the difference between th
 Neither model compares one scope's private blocks with another's, and neither reads the real cache,
 where under `selective` and `open` even an eviction can show that a guess was right. So the figure
 answers no guess under any policy, and leaves out what those two share beyond the entries.
-The first evicts fairly and the second as a stock engine does. They know of no answers, pins, expiry
-or purge.
+The first evicts fairly and the second as a stock engine does. They know of no answers, pins or
+expiry.
 """
 
 import threading
@@ -21,12 +21,18 @@ from prefixwall.reporting.run_cache import RunCache
 class Comparison:
     def __init__(self, block_tokens: int, cache_blocks: int) -> None:
         self._block_tokens, self.hold_seconds = block_tokens, 0.0
-        self._salted, self._sharing = RunCache(cache_blocks), RunCache(cache_blocks)
+        self._cache_blocks = cache_blocks
         self._saved: Counter[str] = Counter()
         # Fair eviction costs some prompts their hit. A total cannot fall, so later savings pay.
         self._owed = 0
         # Prompts come on the engine's input thread, and all else on its scheduler's.
         self._lock = threading.Lock()
+        self.clear()
+
+    def clear(self) -> None:
+        """After a purge, the old blocks would take room for as long as the hold keeps them."""
+        with self._lock:
+            self._salted, self._sharing = RunCache(self._cache_blocks), RunCache(self._cache_blocks)
 
     def serve(self, stamp: Stamp, keys: ContentKeys, tokens: int, now: float) -> int:
         """Returns the tokens that would hit with a salt for each tenant."""
