@@ -3,6 +3,7 @@
 import os
 
 import compile_log
+import pool_probe
 
 
 def register():
@@ -13,6 +14,8 @@ def register():
     base.RotaryEmbedding.forward_cuda = base.RotaryEmbedding.forward_native
     _reduce_without_nccl()
     compile_log.register()
+    if os.environ.get("TEST_POOL_PROBE"):
+        pool_probe.register()
     if os.environ.get("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"):
         _copy_between_tiers_without_cuda()
     if os.environ.get("TEST_WITHOUT_PINNED_MEMORY"):
