@@ -23,10 +23,10 @@ from prefixwall import SMALL_MODEL
 from prefixwall.core.rule import Namespace, PolicyName, Requester, Sharing
 from prefixwall.lab import strategies
 from prefixwall.lab.bench import safekv_probes
+from prefixwall.lab.cache_model import CacheModel
 from prefixwall.lab.safekv.classifier import PATTERNS, PII_MODEL, Classifier
 from prefixwall.lab.safekv.rules import SafeKV
 from prefixwall.replay.wall import Wall
-from prefixwall.reporting.cache_model import CacheModel
 
 BLOCK = 16
 TENANTS, SYSTEM_PROMPTS, REQUESTS, CONVERSATIONS = 20, 12, 120, 30

@@ -12,8 +12,10 @@ import pytest
 from prefixwall.config.publications import Publication
 from prefixwall.lab.local_server import serve_command
 from prefixwall.lab.managed_server import ManagedServer
+from testbed.gateways import wait_for
 from testbed.servers import BLOCK, fresh_text, fresh_tokens, running
 from testbed.warm_start import WarmProcess
+from tests.commands import prefixwall
 
 pytestmark = pytest.mark.engine("own")
 
@@ -141,7 +143,7 @@ def protected(feature, stock, tmp_path_factory):
 
 @pytest.fixture
 def server(protected):
-    protected.admin.start_afresh(policy="isolate", share="preamble", publish=[])
+    protected.admin.start_afresh(policy="isolate", share="preamble", publish=[], cache_hold=None)
     return protected
 
 
@@ -194,6 +196,46 @@ def test_a_published_prefix_is_shared_and_what_follows_it_is_not(feature, server
     hits = [server.hit(key, public + secret) for key in server.tenants(3)]
 
     assert hits == [feature.full_hit] * 3
+
+
+def test_outputs_equal_stocks_from_blocks_that_a_flood_has_left(feature, stock, server):
+    (quiet, loud, newcomer), wanted = server.tenants(3), stock.outputs[server.model]
+    pinned = fresh_tokens(LENGTH)
+    publish(server, pinned)
+    wait_for(lambda: server.admin.metric("prefixwall_pinned_blocks"))
+    reply(server, quiet, stock.prompt)
+
+    def flood():
+        prompts = [fresh_tokens(25) for _ in range(96)]
+        server.post("/v1/completions", loud, prompt=prompts, max_tokens=2).raise_for_status()
+
+    flood()
+    assert server.hit(newcomer, pinned) == feature.full_hit
+    again = reply(server, quiet, stock.prompt)
+    assert (again.hit, is_same_output(again, wanted)) == (feature.full_hit, True)
+
+    server.admin.configure(cache_hold="0s")
+    flood()
+    assert server.hit(newcomer, pinned) == feature.full_hit
+    again = reply(server, quiet, stock.prompt)
+    assert (again.hit, is_same_output(again, wanted)) == (0, True)
+    assert server.admin.metric("prefixwall_pool_failed") == 0
+
+
+def test_forgetting_one_tenant_changes_nothing_for_another(feature, stock, server):
+    leaving, staying = server.tenants(2)
+    for key in (leaving, staying):
+        reply(server, key, stock.prompt)
+
+    name, config = server.admin.name_of(leaving), server.admin.config
+    result = prefixwall("forget", name, "--json", "--config", config)
+
+    [replica] = json.loads(result.out)["replicas"]
+    assert (result.code, replica["blocks"] > 0, replica["blocks_left"]) == (0, True, 0)
+    assert replica["is_overwritten"] == (feature.name not in HYBRIDS)
+    again = reply(server, staying, stock.prompt)
+    assert again.hit == feature.full_hit
+    assert is_same_output(again, stock.outputs[server.model])
 
 
 def chat_hit(server, key, system, **fields):

@@ -21,6 +21,7 @@ from prefixwall.lab.local_server import free_port, local_server, serve_command
 from prefixwall.lab.managed_server import ManagedServer
 from testbed.configs import add_key
 from testbed.environments import ROOT, vllm_router
+from testbed.gateways import wait_for
 from testbed.servers import BLOCK, ENV, Server, fresh_tokens, running
 from tests.commands import prefixwall
 
@@ -114,6 +115,29 @@ def hits_on_each_rank(process, key, prompt):
 
 
 class TestDataParallelEnginesBehindSeveralApiProcesses:
+    def test_pins_expiry_and_forgetting_reach_both_engines(self, api_processes, tmp_path):
+        server, entry, secret = api_processes[0], fresh_tokens(2), fresh_tokens(3)
+        admin, (leaving, staying, newcomer) = server.admin, server.tenants(3)
+        (file := tmp_path / "pinned.json").write_text(json.dumps({"prompt": entry}))
+        configure_all(api_processes, database=DEFAULT_DATABASE, publish=[str(file)])
+
+        admin.purge()
+        wait_for(lambda: admin.metric("prefixwall_pinned_blocks") == 2 * 2)
+        assert hits_on_each_rank(server, newcomer, entry) == [2, 2]
+
+        for key in (leaving, staying):
+            assert hits_on_each_rank(server, key, secret) == [0, 0]
+        result = prefixwall("forget", admin.name_of(leaving), "--json", "--config", admin.config)
+        assert result.code == 0, result.err
+        assert sum(each["blocks"] for each in json.loads(result.out)["replicas"]) == 2 * 3
+        assert hits_on_each_rank(server, staying, secret) == [3, 3]
+
+        configure_all(api_processes, cache_ttl="1s")
+        wait_for(lambda: admin.metric("prefixwall_expired_blocks_total") == 2 * 3)
+        assert hits_on_each_rank(server, staying, secret) == [0, 0]
+        configure_all(api_processes, cache_ttl=None, publish=[])
+        assert admin.metric("prefixwall_pool_failed") == 0
+
     @pytest.mark.parametrize("database", [None, DEFAULT_DATABASE], ids=["no database", "database"])
     def test_publish_and_unpublish_reach_every_process_and_rank(
         self, api_processes, tmp_path, database

@@ -5,7 +5,6 @@ It is stepped by hand, so a test can look at the pool between any two steps.
 
 import itertools
 import os
-import sys
 from unittest import mock
 
 from prefixwall import SMALL_MODEL
@@ -15,7 +14,6 @@ from prefixwall.engines.engine_half import EngineHalf
 from prefixwall.engines.vllm.engine_hooks import admit, stamp_of
 from prefixwall.engines.vllm.pool_keeper import PoolKeeper
 from prefixwall.pool.tending import Chores
-from testbed.environments import ROOT
 
 BLOCK = 16
 LAYOUTS = ("full", "sliding-window", "hybrid")
@@ -38,8 +36,6 @@ def stamp(tenant, public_blocks=0, is_guest=False, pin=""):
 
 @mock.patch.dict(os.environ, _ENV)
 def _new_core(blocks, longest, layout, flags):
-    if (workers := str(ROOT / "tests" / "no_kernels")) not in sys.path:
-        sys.path.append(workers)
     from vllm import envs
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.engine.core import EngineCore
@@ -52,7 +48,7 @@ def _new_core(blocks, longest, layout, flags):
         "dtype": "float32",
         "enforce_eager": True,
         "async_scheduling": False,
-        "worker_cls": f"no_kernels_worker.{worker}",
+        "worker_cls": f"tests.no_kernels.no_kernels_worker.{worker}",
         "disable_hybrid_kv_cache_manager": layout == "full",
         "block_size": BLOCK,
         # vLLM keeps one for itself.
@@ -76,7 +72,7 @@ class Engine:
         self.core, self.now = _new_core(blocks, longest, layout, flags), 0.0
         self.scheduler = self.core.scheduler
         self.pool = self.scheduler.kv_cache_manager.block_pool
-        self.half = EngineHalf(_SETTINGS, BLOCK, blocks) if sealed else None
+        self.half = EngineHalf(_SETTINGS, self.scheduler.block_size, blocks) if sealed else None
         self.keeper, self.pins, self._ids = None, (), itertools.count()
         if sealed and pool:
             self.keeper = PoolKeeper(self.core, stamp_of, lambda: self.now)

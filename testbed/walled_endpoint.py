@@ -6,8 +6,8 @@ import itertools
 import httpx
 
 from prefixwall.core.rule import PolicyName, Requester, Sharing
+from prefixwall.lab.cache_model import stored_names
 from prefixwall.replay.wall import Wall
-from prefixwall.reporting.cache_model import stored_names
 from testbed.simulated_endpoint import BLOCK, Templated, block_keys, key_of
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from prefixwall.core.rule import PolicyName, Requester, Sharing
 from prefixwall.core.settings import SelectiveSettings
+from prefixwall.lab.cache_model import CacheModel
 from prefixwall.lab.strategies import chain
 from prefixwall.paper.ledger import ACCOUNT_BYTES, ENTRY_BYTES
 from prefixwall.replay.traces.model import name_to_id
 from prefixwall.replay.wall import Wall
-from prefixwall.reporting.cache_model import CacheModel
 
 SECRET = object()
 WINDOW = 100

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixwall.core.rule import Namespace, Requester, Sharing
+from prefixwall.lab.cache_model import CacheModel
 from prefixwall.lab.safekv.rules import MONITOR_HITS, SafeKV
 from prefixwall.lab.strategies import chain
-from prefixwall.reporting.cache_model import CacheModel
 
 BLOCK = 4
 SYSTEM = "sys1sys2"

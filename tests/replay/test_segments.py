@@ -9,6 +9,7 @@ from collections import defaultdict
 import pytest
 
 from prefixwall.core.rule import Action, PolicyName, Sharing
+from prefixwall.lab.cache_model import CacheModel
 from prefixwall.lab.strategies import chain
 from prefixwall.replay import simulation
 from prefixwall.replay.catalogue_model import Reviews
@@ -18,7 +19,6 @@ from prefixwall.replay.simulation import UNLIMITED_LEDGER, Conditions, Setup, Si
 from prefixwall.replay.size_curve import SIZES
 from prefixwall.replay.timeline import Timeline
 from prefixwall.replay.wall import Wall
-from prefixwall.reporting.cache_model import CacheModel
 
 
 def random_requests(rng, count):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixwall.core.runs import FINGERPRINT_BYTES
-from prefixwall.reporting.cache_model import CacheModel
+from prefixwall.lab.cache_model import CacheModel
 from prefixwall.reporting.run_cache import RunCache
 
 prompts = st.tuples(st.sampled_from([b"A", b"B"]), st.text("xy", max_size=9))

@@ -10,7 +10,7 @@ from prefixwall.approvals.entries import BLOCK_TOKENS
 from prefixwall.core.rule import Action, PolicyName, Sharing, decide, one_off
 from prefixwall.core.settings import EngineSettings, PoolSettings
 from prefixwall.engines.engine_half import EngineHalf
-from prefixwall.reporting.cache_model import CacheModel
+from prefixwall.lab.cache_model import CacheModel
 from prefixwall.store.database import Database, DatabaseError
 from prefixwall.store.tables import savings
 from tests.engines.without_engine.deployment import ApiProcess, DeploymentWithoutEngine, Engine

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from prefixwall.config.keys import Role
 from prefixwall.core.rule import PolicyName
 from prefixwall.engines import grammars
+from prefixwall.engines.counting import Counting
 from prefixwall.engines.findings import Finding, unknown_risks
 from prefixwall.engines.response_store import ResponseStore
 from prefixwall.errors import PrefixWallError
@@ -44,6 +45,10 @@ class EngineAdapter(EngineControls, Protocol):
     app: ASGIApp
     # What keeps the engine in line with a changing config.
     reconcilers: Sequence[Reconcile]
+
+    @property
+    def counting(self) -> Counting | None:
+        """None where no preamble is counted."""
 
     async def start(self, publisher_client: PublisherClient) -> None:
         """Proves that the engine isolates, or raises. The port opens only after it returns."""
@@ -135,8 +140,7 @@ class ApiHalf:
         deleted, running = self._responses.forget({order.tenant, *order.names})
         for holder in holders:
             grammars.forget(holder)
-        # Salt-only mode counts nothing.
-        if counting := getattr(self._adapter, "_counting", None):
+        if counting := self._adapter.counting:
             await counting.forget(order.names, is_first)
         pools = await self._adapter.forget(holders)
         faults = [f"its blocks were not removed: {each.fault}" for each in pools if each.fault]

@@ -107,7 +107,7 @@ class HookedAdapter(ABC):
 
         self._catalogue = CatalogueLink(live, served, self._render, engines[0]["instance"])
         self._stamping = Stamping(live, self._catalogue)
-        self._counting = Counting(live, self._catalogue)
+        self.counting = Counting(live, self._catalogue)
         self._upkeep = Upkeep(self._catalogue)
         self._publishing = Publishing(
             live, self._catalogue, self._upkeep, publisher_client, lambda: self._ranks
@@ -117,8 +117,8 @@ class HookedAdapter(ABC):
         for stats in engines:
             self._saved.add(stats.get("newly_saved", {}))
         self._closing.callback(self._catalogue.close)
-        self._closing.callback(self._counting.close)
-        self._attach(self._stamping, self._counting)
+        self._closing.callback(self.counting.close)
+        self._attach(self._stamping, self.counting)
 
         await self._upkeep.start()
         await self._reconcile_catalogue(deployment)
@@ -130,7 +130,7 @@ class HookedAdapter(ABC):
         await asyncio.gather(
             # A change in the database makes no new version of the config, but can tighten rules.
             repeat(self._send_settings),
-            repeat(self._counting.collect),
+            repeat(self.counting.collect),
             repeat(self._upkeep.watch_template),
             repeat(self._upkeep.derive, at_once=True),
             repeat(self._upkeep.write_down, at_once=True),
@@ -168,12 +168,12 @@ class HookedAdapter(ABC):
 
     def status(self) -> dict[str, object]:
         pins = {entry.id: fault or "held" for entry, fault in self._pinning.findings().items()}
-        return self._counting.status() | {"stopped_entries": self._upkeep.stopped, "pins": pins}
+        return self.counting.status() | {"stopped_entries": self._upkeep.stopped, "pins": pins}
 
     def metrics(self) -> list[Metric]:
         help = "Public entries that have stopped matching. The status route says why."
         stopped = GaugeMetricFamily("prefixwall_stopped_entries", help, len(self._upkeep.stopped))
-        return [stopped, *self._saved.metrics(), *self._counting.metrics()]
+        return [stopped, *self._saved.metrics(), *self.counting.metrics()]
 
     async def purge(self) -> None:
         if not await self._link.purge():
@@ -214,7 +214,7 @@ class HookedAdapter(ABC):
 
     async def _reconcile_catalogue(self, deployment: Deployment) -> list[str]:
         problems = await self._catalogue.reconcile(deployment)
-        await self._counting.reconcile(deployment)
+        await self.counting.reconcile(deployment)
         return problems
 
     async def _reconcile_publications(self, deployment: Deployment) -> list[str]:

@@ -25,6 +25,8 @@ class SaltOnlyAdapter:
 
     reconcilers: Sequence[Reconcile] = ()
 
+    counting = None
+
     def __init__(
         self, app: ASGIApp, rules: GuardRules, prove: Callable[[], Awaitable[None]]
     ) -> None:

@@ -113,6 +113,7 @@ class Prompt(ConfigTable):
 
 class NewEntry(Prompt):
     name: str | None = Field(None, max_length=128, description="null leaves it as it is.")
+    pin: bool | None = Field(None, description="Keeps it cached. null leaves it as it is.")
 
 
 class Entry(BaseModel):
@@ -310,7 +311,7 @@ def add_entry(new: NewEntry, own: Own, request: Request, response: Response) -> 
     texts, database = _texts(new), own.catalogue.database
     if not (request.state.replica or any(each.has_cache for each in running_replicas(database))):
         raise unmeasured()
-    added = _entries(own, own.add(texts, new.name), request)
+    added = _entries(own, own.add(texts, new.name, new.pin), request)
     return AddOutcome(**added, **_confirmed(confirm_latest(database), response))
 
 

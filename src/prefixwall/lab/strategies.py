@@ -11,8 +11,8 @@ from enum import StrEnum
 from typing import Protocol
 
 from prefixwall.core.rule import ID_BYTES, Namespace, PolicyName, Requester, Sharing
+from prefixwall.lab.cache_model import CacheModel
 from prefixwall.replay.wall import Wall
-from prefixwall.reporting.cache_model import CacheModel
 
 VICTIM, PROBER, ACCOMPLICE = "victim", "prober", "accomplice"
 # Accounts whose name starts with this have `sharing = "read"`.

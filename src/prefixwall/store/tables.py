@@ -82,7 +82,8 @@ entries = Table(
     Column("tenant", String),
     # What approved it: "review", "publisher" or "apply".
     Column("owner", String),
-    # Whether servers keep its blocks cached, and why one of them does not.
+    # Whether servers are to keep its blocks cached. Then, in JSON, what they last found: until when
+    # that stands, and why one of them does not keep it.
     Column("is_pinned", Boolean),
     Column("pin_fault", String),
     # Renewed by each server whose config lists it under `publish`.

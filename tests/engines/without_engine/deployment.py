@@ -35,8 +35,8 @@ from prefixwall.engines.vllm.adapter import GUARD_RULES
 from prefixwall.http.caller import Caller, current_caller
 from prefixwall.http.publishing import send_publication
 from prefixwall.http.routes import RANK_HEADER, route_path
+from prefixwall.lab.cache_model import CacheModel
 from prefixwall.pool.tending import Report
-from prefixwall.reporting.cache_model import CacheModel
 from prefixwall.store.tables import entries
 from prefixwall.suggestions.review import Review
 from prefixwall.tenants.deployment import LiveDeployment
@@ -241,8 +241,8 @@ class ApiProcess:
         self.read_catalogue()
         self.finish(self.upkeep.write_down(at_once=True))
         self.read_catalogue()
-        self.finish(self.adapter._counting.collect())
-        if recorder := self.adapter._counting._recorder:
+        self.finish(self.adapter.counting.collect())
+        if recorder := self.adapter.counting._recorder:
             # Its thread would race with this.
             recorder.stop()
             recorder.flush()

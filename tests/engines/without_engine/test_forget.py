@@ -138,7 +138,7 @@ def test_sightings_that_are_still_queued_go_too(new_deployment):
     server = new_deployment(TENANTS, database=SQLITE)
     server.catch_up()
     send(server, "acme bolt", "abcd")
-    server.finish(server.adapter._counting.collect())
+    server.finish(server.adapter.counting.collect())
     send(server, "acme", "efgh")
 
     forget(server, "acme")

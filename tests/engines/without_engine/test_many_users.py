@@ -53,7 +53,7 @@ def growth(new_deployment, tmp_path, monkeypatch):
         config |= {"ledger_tenants": 2, "ledger_memory": "32KiB", "issuers": issuers(tmp_path)}
         server = new_deployment({"acme": {}}, ["edge"], capacity=32, **config)
         gateway = Gateway(server, acme={})
-        if recorder := server.adapter._counting._recorder:
+        if recorder := server.adapter.counting._recorder:
             recorder.stop()
 
         def held_after(users):
@@ -64,7 +64,7 @@ def growth(new_deployment, tmp_path, monkeypatch):
                     server.post(token_holder(server, "acme", body["user"]), body)
                 else:
                     (server if way == "key" else gateway).post("acme", body)
-            server.finish(server.adapter._counting.collect())
+            server.finish(server.adapter.counting.collect())
             server.front_end.rendered.clear()
             return items_held([server, gateway])
 

@@ -89,7 +89,7 @@ def install() -> None:
 
     grammars.install()
     stock_preprocess = EngineCore.preprocess_add_request
-    stock_shutdown = EngineCore.shutdown
+    stock_shutdown, stock_reset = EngineCore.shutdown, EngineCore.reset_prefix_cache
     stock_take_stats = Request.take_prefill_stats
 
     def preprocess_add_request(engine: Any, request: Any) -> Any:
@@ -111,12 +111,19 @@ def install() -> None:
             report_first_output(request, stats)
         return stats
 
+    def reset_prefix_cache(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if (is_reset := stock_reset(engine, *args, **kwargs)) and engine.prefixwall:
+            engine.prefixwall.comparison.clear()
+        return is_reset
+
     def shutdown(engine: Any, *args: Any, **kwargs: Any) -> None:
         _finish_writing(engine)
         stock_shutdown(engine, *args, **kwargs)
 
     EngineCore.prefixwall = EngineCore.prefixwall_keeper = None
     EngineCore.shutdown = shutdown
+    # vLLM reads the signature of a method that is called by name.
+    EngineCore.reset_prefix_cache = functools.wraps(stock_reset)(reset_prefix_cache)
     EngineCore.preprocess_add_request = preprocess_add_request
     Request.take_prefill_stats = take_prefill_stats
     # The API process calls these by name. They come last, so that an engine which answers them is

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 
 from prefixwall.core.rule import Namespace, Requester, Sharing
+from prefixwall.lab.cache_model import CacheModel
 from prefixwall.lab.safekv.rules import Finder, SafeKV
 from prefixwall.lab.strategies import STRATEGIES, Place, capacity_for, chain, told_apart
 from prefixwall.replay.traces.model import name_to_id
-from prefixwall.reporting.cache_model import CacheModel
 
 # The sentence that holds the candidate with this number.
 Secret = Callable[[int], str]

@@ -5,13 +5,13 @@ from array import array
 from collections.abc import Callable, Sequence
 
 from prefixwall.core.rule import Requester
+from prefixwall.lab.cache_model import CacheModel
 from prefixwall.lab.safekv.classifier import Classifier
 from prefixwall.lab.safekv.rules import SafeKV
 from prefixwall.replay.requests import TOKEN_BYTES
 from prefixwall.replay.simulation import Outcome
 from prefixwall.replay.study import Study
 from prefixwall.replay.timeline import Step
-from prefixwall.reporting.cache_model import CacheModel
 
 
 class SafeKVRun:
