@@ -30,6 +30,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Errors inside PrefixWall on {{ $labels.instance }} made requests private."
+      - alert: PrefixWallPoolFailed
+        expr: prefixwall_pool_failed == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has no fair eviction, pins or cache_ttl. See its log."
       - alert: PrefixWallUnstampedRequests
         expr: increase(prefixwall_unstamped_requests_total[10m]) > 0
         labels: { severity: warning }
