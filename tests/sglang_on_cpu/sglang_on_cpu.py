@@ -1,5 +1,6 @@
 """With this folder on the path, SGLang's wheel for GPUs serves on a CPU. It changes no caching."""
 
+import functools
 import os
 
 import compile_log
@@ -16,6 +17,7 @@ def register():
     compile_log.register()
     if os.environ.get("TEST_POOL_PROBE"):
         pool_probe.register()
+        _read_windows_where_they_are_written()
     if os.environ.get("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"):
         _copy_between_tiers_without_cuda()
     if os.environ.get("TEST_WITHOUT_PINNED_MEMORY"):
@@ -31,6 +33,28 @@ def _reduce_without_nccl():
         stock_init(self, **options | {"use_pynccl": False, "use_custom_allreduce": False})
 
     GroupCoordinator.__init__ = init
+
+
+@functools.cache
+def _read_windows_where_they_are_written():
+    """torch_native reads a window by the full pool's slots, which differ once any is reused."""
+    import torch
+    from sglang.srt.layers.attention import torch_native_backend as native
+
+    def translating(stock):
+        def run(self, query, out, keys, values, table, rows, *more, **options):
+            if options["sliding_window_size"] and self.use_sliding_window_kv_pool:
+                table = self.runner_ids.ids_in(
+                    native.IdSpaceKind.SLIDING_WINDOW, table[rows].long()
+                )
+                rows = torch.arange(len(rows))
+            return stock(self, query, out, keys, values, table, rows, *more, **options)
+
+        return run
+
+    backend = native.TorchNativeAttnBackend
+    for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+        setattr(backend, name, translating(getattr(backend, name)))
 
 
 def _copy_between_tiers_without_cuda():
