@@ -86,11 +86,6 @@ class Holders:
             holder = ranking.members[name] = Holder(name, ranking, next(self._serials))
         return holder
 
-    @property
-    def public(self) -> Holder:
-        """For public blocks that no known tenant computed."""
-        return self.of(b"", is_guest=True, is_public=True)
-
     def named(self, name: bytes) -> list[Holder]:
         """Of its private blocks. Two, if its rules have changed."""
         rankings = self._private.tenants, self._private.guests

@@ -149,7 +149,10 @@ class EngineLink:
 
     async def purge(self) -> bool:
         # A client that hangs up must not leave the server paused.
-        return await asyncio.shield(purge(self._manager))
+        is_empty = await asyncio.shield(purge(self._manager))
+        if is_empty and self._half:
+            self._half.comparison.clear()
+        return is_empty
 
     async def tend(self, chores: Chores) -> list[Report]:
         return await self.pools.tend(chores)

@@ -63,9 +63,7 @@ class FairTree:
                 path = self._path(req.lock.node)
         for each in reversed(path):
             if (node := self._by_age.get(each.node_id)) is None:
-                holder = self.holders.public
-                if each.path_end > public:
-                    holder = self.holders.of(owner.holder, owner.is_guest)
+                holder = self.holders.of(owner.holder, owner.is_guest, each.path_end <= public)
                 node = _Node(holder, 0, self.now)
             is_new = each.path_end > path[-1].path_end - added_tokens
             # At least 1, since a holder that has nothing is forgotten.
