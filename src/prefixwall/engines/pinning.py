@@ -99,11 +99,16 @@ class Pinning:
                 pin.last_used = now
 
     def forget(self, holders: tuple[bytes, ...]) -> None:
-        """Keeps nothing from those holders' requests, and names no pin of a removed entry."""
-        for name, pin in list(self._pins.items()):
-            if pin.sender and pin.sender.holder in holders:
-                del self._pins[name]
+        """Keeps nothing from those holders' requests, and names none of their pins until a tick.
+
+        A colleague's pin holds blocks of the group, which could otherwise never all go.
+        """
         self._plan()
+        theirs = [n for n, pin in self._pins.items() if pin.sender and pin.sender.holder in holders]
+        for name in theirs:
+            del self._pins[name]
+        self._plan()
+        self._tending.pins = tuple(name for name in self._tending.pins if name not in theirs)
 
     async def tick(self) -> None:
         await asyncio.sleep(_TICK_SECONDS)

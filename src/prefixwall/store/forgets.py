@@ -112,7 +112,7 @@ class _Reader:
 def confirmation_in(row: Row[Any], order: Order) -> Confirmation:
     """A replica that has read an order and has no word on it began later."""
     told = json.loads(row.receipts or "{}").get(order.token)
-    told = told or {"is_done": row.revision >= order.revision}
+    told = told or {"is_done": row.revision >= order.revision, "fault": presence.if_too_old(row)}
     return Confirmation(**told | {"replica": row.name, "has_cache": row.has_cache})
 
 

@@ -193,7 +193,7 @@ def confirm_latest(database: Database) -> Confirmations:
     """For the catalogue's decisions."""
     with database.reading() as connection:
         revision = changes.latest_revision(connection)
-    return confirm(database, lambda row: row.revision >= revision, _if_too_old, for_keys=False)
+    return confirm(database, lambda row: row.revision >= revision, if_too_old, for_keys=False)
 
 
 def confirm_edit(database: Database, by: str, before: str, after: str) -> Confirmations:
@@ -205,11 +205,11 @@ def confirm_edit(database: Database, by: str, before: str, after: str) -> Confir
         outdated = set(connection.scalars(edits)) - {after}
     if not outdated:
         return Confirmations(0, ())
-    confirmations = confirm(database, lambda row: row.config_sha256 not in outdated, _if_too_old)
+    confirmations = confirm(database, lambda row: row.config_sha256 not in outdated, if_too_old)
     return confirmations._replace(remedy="Give each the edited file.")
 
 
-def _if_too_old(row: Row[Any]) -> str:
+def if_too_old(row: Row[Any]) -> str:
     return _TOO_OLD if row.config_sha256 is None else ""
 
 

@@ -29,6 +29,11 @@ _ALWAYS_REMAINS = (
     "purge`.",
     "What hosted providers have cached or stored for it.",
     "Approved public entries, whoever sent their text, and its LoRA adapters.",
+    "Suggestions that enough other tenants have sent too, the outlines of denied ones, and "
+    "exported folders.",
+    "Blocks and sightings under a group that it has left, and stored responses under that group's "
+    "name behind `prefixwall gateway`.",
+    "What it left in a freed block that another request has since filled only in part.",
     "Under `selective` or `open`, blocks that others use too, and the ledger's digests.",
     "Freed memory of the processes, such as that of deleted responses: it is not overwritten.",
     "Its name and rules in the config or the database, and backups of both.",

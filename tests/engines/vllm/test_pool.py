@@ -6,6 +6,8 @@ import random
 import pytest
 
 from prefixwall.core.settings import PoolSettings
+from prefixwall.engines.vllm import pool_keeper
+from prefixwall.pool.tending import Chores
 from testbed.engine_core import BLOCK, LAYOUTS, Engine, stamp
 
 POOL, LONGEST = 400, 64 * BLOCK
@@ -123,7 +125,8 @@ def test_pins_leave_room_for_the_longest_request(layout):
     blocks = 150 if layout == "hybrid" else 80
     engine = Engine(blocks, LONGEST, layout, pool=PoolSettings(pinned_share=0.5))
     pinned = [pin(engine, str(number), prompt(2)) for number in range(30)]
-    assert pinned[0] and not pinned[-1]
+    assert pinned[0]
+    assert not pinned[-1]
     request = engine.add(stamp("long"), prompt(62), reply_tokens=2 * BLOCK - 1)
     for _ in range(100):
         engine.step()
@@ -178,7 +181,9 @@ def test_forgetting_takes_one_tenants_blocks_and_waits_for_its_requests(layout):
     engine.step()
 
     first = engine.tend("leaves")
-    assert first.forgotten and first.blocks_left and first.requests_left == 1
+    assert first.forgotten
+    assert first.blocks_left
+    assert first.requests_left == 1
     engine.run()
     second = engine.tend("leaves")
     assert (second.blocks_left, second.requests_left, cached_blocks(engine)) == (0, 0, others)
@@ -186,6 +191,26 @@ def test_forgetting_takes_one_tenants_blocks_and_waits_for_its_requests(layout):
     assert not second.is_overwritten
     asked = [(stamp("leaves"), text), (stamp("stays"), text), (stamp("new", 8), public)]
     assert [engine.hit(*each) for each in asked] == [0, 10, 8]
+
+
+def test_a_forget_that_interrupts_another_is_overwritten_too(monkeypatch):
+    engine, zeroed, used = Engine(POOL, LONGEST), set(), set()
+    monkeypatch.setattr(pool_keeper, "overwrite", lambda _, ids: zeroed.update(ids) or True)
+    for tenant in ("a", "a", "b"):
+        engine.hit(stamp(tenant), prompt(50))
+        used |= {each.block_id for each in engine.pool.blocks if each.block_hash}
+
+    assert engine.keeper.tend(Chores(forget=(stamp("a").holder,))).has_more
+    assert engine.tend("b").is_overwritten
+    assert used <= zeroed
+
+
+def test_a_pin_whose_block_vllm_has_invalidated_is_absent_again():
+    engine, entry = Engine(POOL, LONGEST), prompt(8)
+    pin(engine, "entry", entry)
+    # As after a connector's failed load.
+    engine.pool.evict_blocks({each.block_id for each in engine.pool.blocks if each.block_hash})
+    assert (engine.tend().pinned, engine.pool.get_num_free_blocks()) == ({}, POOL)
 
 
 class Memory:
@@ -264,7 +289,8 @@ def test_no_block_is_corrupted_or_lost_under_preemption(layout, seed):
         assert all(holder.blocks == holder_of.count(holder) for holder in {*holder_of} - {None})
 
     requests = churn(engine, random.Random(seed), 700, each_cached_block_has_one_holder)
-    assert memory.reads and any(each.num_preemptions for each in requests)
+    assert memory.reads
+    assert any(each.num_preemptions for each in requests)
     engine.pins = ()
     engine.tend(*(f"t{number}" for number in range(5)))
     assert (engine.keeper.stats()["pool_failed"], holders.private()) == (0, [])
@@ -286,7 +312,8 @@ def test_after_a_fault_anywhere_vllm_takes_over_and_every_request_is_served(meth
 
     setattr(holders, method, faulty)
     requests = churn(engine, random.Random(0), 300)
-    assert memory.reads and all(each.is_finished() for each in requests)
+    assert memory.reads
+    assert all(each.is_finished() for each in requests)
     assert "left to vLLM" in engine.tend("t0").fault
     assert engine.keeper.stats()["pool_failed"] == 1
     assert len(engine.pool.free_block_queue.get_all_free_blocks()) == 90

@@ -163,7 +163,7 @@ class Adapter(HookedAdapter):
         signed = self._link.stamper.sign(stamp, request_id)
         engine = self._link.engines[rank]
         hit = engine.serve(signed, request_id, prompt)
-        self._counting.watch(caller, prompt, stamp, lambda: hit * engine.block_tokens)
+        self.counting.watch(caller, prompt, stamp, lambda: hit * engine.block_tokens)
         return hit
 
     async def _complete(self, scope, receive, send):

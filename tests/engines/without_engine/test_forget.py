@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -329,3 +330,46 @@ def test_the_names_that_a_process_has_seen_are_bounded(new_deployment, monkeypat
 
     seen = [bool(traffic.latest([server.principal(name).sender])) for name in TENANTS]
     assert seen == [True, False, True, False]
+
+
+def test_a_colleagues_pin_does_not_keep_the_groups_blocks(new_deployment):
+    groups = {"acme": {"group": "g"}, "bolt": {"group": "g"}, "cord": {}}
+    server = new_deployment(groups, database=SQLITE)
+    for name in ("bolt", "cord"):
+        server.approve(with_preamble("mnop").text._replace(tenant=name), pin=True)
+    server.keep_pins()
+    (engine,) = server.engines
+    assert len(engine.pinned) == 2
+
+    forget(server, "acme")
+
+    assert {len(each.pins) for each in engine.chores if each.forget} == {1}
+    assert server.adapter.status()["pins"]
+    server.keep_pins()
+    assert len(engine.pinned) == 2
+
+
+def test_a_replica_of_an_older_release_confirms_nothing(new_deployment):
+    server = new_deployment(database=SQLITE)
+    run(server, "keys", "add", "acme")
+    with server.review() as review, review.database.writing() as connection:
+        row = {"name": "old", "has_cache": True, "revision": 10**6, "last_seen": time.time()}
+        connection.execute(
+            tables.replicas.insert().values(**row, purged=0, purge_fault="", overruled=0)
+        )
+
+    (unconfirmed,) = forget(server, "acme", code=2)["unconfirmed"]
+
+    assert "older release" in unconfirmed
+
+
+def test_the_receipt_lists_what_it_cannot_reach(new_deployment):
+    server = new_deployment(TENANTS, database=SQLITE)
+    send(server, "acme bolt cord dune", "efgh")
+    server.catch_up()
+
+    remains = " ".join(forget(server, "acme")["remains"])
+
+    assert count(server, tables.entries) == 1
+    assert "Suggestions" in remains
+    assert "group that it has left" in remains

@@ -27,9 +27,9 @@ class Pins:
         self._room, self._limit = max(0, self._usable - longest - manager.watermark_blocks), 0
         # The engine's input thread appends to it.
         self._offers = deque[tuple[str, Sequence[bytes]]]()
-        # By name: the stored keys of a prompt's pinned part, and the blocks that are held for it.
+        # By name: the stored keys of a prompt's pinned part, and its blocks with their hashes.
         self._keys: dict[str, Sequence[bytes]] = {}
-        self._blocks: dict[str, list[Any]] = {}
+        self._blocks: dict[str, list[tuple[Any, bytes]]] = {}
         self._tokens: dict[str, int] = {}
         # How many pins hold each block.
         self._uses: dict[int, int] = {}
@@ -66,6 +66,10 @@ class Pins:
             # No step comes before they are pinned again, so none that still fits is lost.
             if has_changed and (self.blocks > self._limit or not all(self._tokens.values())):
                 self.release_all()
+        for name, held in list(self._blocks.items()):
+            # vLLM can take the hash of a block in use: after a failed load, or to fill it further.
+            if any(block.block_hash != hash for block, hash in held):
+                self._release(name)
         for name in wanted:
             if name not in self._tokens and (keys := self._keys.get(name)):
                 self._pin(name, keys)
@@ -96,7 +100,7 @@ class Pins:
         self._pool.touch(new)
         for block in blocks:
             self._uses[block.block_id] = self._uses.get(block.block_id, 0) + 1
-        self._blocks[name], self._tokens[name] = blocks, hit
+        self._blocks[name], self._tokens[name] = [(each, each.block_hash) for each in blocks], hit
 
     def _is_cached(self, keys: Sequence[bytes]) -> bool:
         """Whether some group has its last whole block. A prompt's end is the first to go."""
@@ -106,7 +110,7 @@ class Pins:
 
     def _release(self, name: str) -> None:
         unpinned = []
-        for block in reversed(self._blocks.pop(name)):
+        for block, _ in reversed(self._blocks.pop(name)):
             self._uses[block.block_id] -= 1
             if not self._uses[block.block_id]:
                 del self._uses[block.block_id]

@@ -1,5 +1,6 @@
 """Does an API process's chores in vLLM's pool, between steps: pins, expiry and forgetting."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -28,7 +29,7 @@ class PoolKeeper:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._engine, self._stamp_of = engine, stamp_of
-        self._ttl, self._expired, self._unwiped = math.inf, 0, list[int]()
+        self._ttl, self._expired = math.inf, 0
         self._pool: FairPool | None = None
         try:
             self.pins = Pins(engine.scheduler)
@@ -90,19 +91,16 @@ class PoolKeeper:
         report.requests_left = sum(self._stamp_of(each).holder in names for each in requests)
         report.has_more = report.forgotten == _MOST_DROPPED
         if not (report.has_more or report.requests_left):
-            report.is_overwritten = self._overwrite_some(pool)
-            report.has_more = bool(self._unwiped)
+            self._overwrite_some(pool, report)
 
-    def _overwrite_some(self, pool: FairPool) -> bool:
-        """It takes all blocks that nobody can hit, as they have no holder. False if it cannot."""
+    def _overwrite_some(self, pool: FairPool, report: Report) -> None:
+        """It takes all free blocks that nobody can hit, as they have no holder."""
         since, blocks = pool.idle_since, pool.stock.blocks
-        ids = self._unwiped or [id for id, mark in enumerate(since) if mark == DISCARDED]
-        batch, self._unwiped = ids[:_MOST_OVERWRITTEN], ids[_MOST_OVERWRITTEN:]
-        # Steps have run since the list was made.
-        batch = [id for id in batch if not (blocks[id].ref_cnt or blocks[id].block_hash)]
-        if not overwrite(self._engine, batch):
-            self._unwiped = []
-            return False
-        for id in batch:
-            since[id] = BLANK
-        return True
+        discarded = (id for id, mark in enumerate(since) if mark == DISCARDED)
+        free = (id for id in discarded if not (blocks[id].ref_cnt or blocks[id].block_hash))
+        batch = list(itertools.islice(free, _MOST_OVERWRITTEN))
+        if overwrite(self._engine, batch):
+            for id in batch:
+                since[id] = BLANK
+            report.has_more = len(batch) == _MOST_OVERWRITTEN
+            report.is_overwritten = not report.has_more
