@@ -48,6 +48,16 @@ def test_a_flood_empties_the_cache_only_without_fair_eviction(layout, accounts, 
     assert [engine.hit(stamp("quiet"), own), engine.hit(stamp("new", 8), public)] == kept
 
 
+def test_copies_of_a_public_block_are_no_way_round_it():
+    engine, entry, talks = Engine(POOL, LONGEST), prompt(1)[:-1], [prompt(10) for _ in range(30)]
+    for number, tokens in enumerate(talks):
+        engine.hit(stamp(f"t{number}"), tokens)
+    # vLLM computes a prompt's last token again, and so stores that block once more.
+    for _ in range(POOL):
+        engine.hit(stamp("flood", 1), entry)
+    assert [engine.hit(stamp(f"t{n}"), tokens) for n, tokens in enumerate(talks)] == [10] * 30
+
+
 def test_a_small_guest_is_kept_from_a_large_one():
     engine, own = Engine(POOL, LONGEST), prompt(10)
     engine.hit(stamp("small", is_guest=True), own)
@@ -293,7 +303,8 @@ def test_no_block_is_corrupted_or_lost_under_preemption(layout, seed):
     assert any(each.num_preemptions for each in requests)
     engine.pins = ()
     engine.tend(*(f"t{number}" for number in range(5)))
-    assert (engine.keeper.stats()["pool_failed"], holders.private()) == (0, [])
+    assert engine.keeper.stats()["pool_failed"] == 0
+    assert {each.name for each in holders.private()} <= {b"copies"}
     free = engine.pool.free_block_queue.get_all_free_blocks()
     assert len(free) == engine.pool.get_num_free_blocks() == len(engine.pool.blocks) - 1
 

@@ -16,6 +16,7 @@ from prefixwall.pool.holders import TURN_BLOCKS, Holder, Holders
 DISCARDED = -1e18
 # The same, and its memory holds nothing of any request's.
 BLANK = -math.inf
+_COPIES = b"copies"
 
 
 class FairPool:
@@ -162,7 +163,13 @@ class FairPool:
                     self._disown([block])
                 (private if tokens > stamp.public_tokens else public).append(block.block_id)
         if public:
-            self._give(self.holders.of(stamp.holder, stamp.is_guest, is_public=True), public)
+            first = self.stock.blocks[public[0]]
+            # Any tenant can have vLLM store a public block again, so copies count as a tenant.
+            is_copy = (
+                self.stock.cached_block_hash_to_block.get_one_block(first.block_hash) is not first
+            )
+            holder = (_COPIES, False, False) if is_copy else (stamp.holder, stamp.is_guest, True)
+            self._give(self.holders.of(*holder), public)
         if private:
             self._give(self.holders.of(stamp.holder, stamp.is_guest), private)
 
