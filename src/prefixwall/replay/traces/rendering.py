@@ -63,7 +63,10 @@ class Renderer:
         self._used = False
         self._unprinted_tools = 0
 
-    def draft(self, content: Content, model: str, cache_key: object = None) -> Draft:
+    def draft(
+        self, content: Content, model: str, cache_key: object = None, seconds: float | None = None
+    ) -> Draft:
+        """`seconds` is the request's time since 1970, or None if the log gives no date."""
         if isinstance(content, Chat):
             name = _conversation({"messages": content.messages, "prompt_cache_key": cache_key})
             return Draft(self._chat_text(content), self._opening(content), model, name)
