@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from prefixwall.core.rule import Action, Sharing
 from prefixwall.replay.requests import Prompt, Request, Sender
+from prefixwall.replay.traces import names
 from prefixwall.replay.traces.bodies import (
     Body,
     NoRequestError,
@@ -16,10 +17,17 @@ from prefixwall.replay.traces.bodies import (
 )
 from prefixwall.replay.traces.hashes import blocks_of, hash_prompt
 from prefixwall.replay.traces.lists import inner_records
-from prefixwall.replay.traces.model import RecordError, UnservedError, counted, is_null, with_counts
+from prefixwall.replay.traces.model import (
+    RecordError,
+    UnservedError,
+    counted,
+    is_null,
+    plain_name,
+    with_counts,
+)
 from prefixwall.replay.traces.otlp import EXPORT_FIELDS, spans_of
 from prefixwall.replay.traces.rendering import Draft, Renderer
-from prefixwall.replay.traces.scopes import WRAPPER, Scope, scopes_of
+from prefixwall.replay.traces.scopes import WRAPPER, Layout, Scope, scopes_of
 from prefixwall.replay.traces.senders import NO_FIELD, Senders
 from prefixwall.replay.traces.times import Times
 
@@ -97,6 +105,27 @@ class Reading:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._renderer.decode(tokens)
+
+    def is_header(self, columns: Sequence[str]) -> bool:
+        """Whether rows under these names can be read. Raises `RecordError` if a name repeats."""
+        layout, plain = Layout("", columns, False), set(map(plain_name, columns))
+
+        def has(field: str) -> bool:
+            return not plain.isdisjoint((plain_name(field), plain_name(field.partition(".")[0])))
+
+        prompts = layout.among(
+            (names.HASHES, *names.CONVERSATIONS, *names.PROMPTS, *names.PROMPT_COLUMNS)
+        )
+        has_prompt = has(self.prompt_field) if self.prompt_field else prompts or layout.wrappers
+        may_hold_tenant = (layout.wrappers or layout.annexes) and sum(map(bool, columns)) > 1
+        senders = layout.senders or layout.among(("parentchatid", *names.CONVERSATIONS))
+        has_tenant = has(self.tenant_field) if self.tenant_field else senders
+        if not (has_prompt and (has_tenant or may_hold_tenant or not self.needs_tenant)):
+            return False
+        for column in (*prompts, *(field.key for field in (*layout.senders, *layout.times))):
+            if columns.count(column) > 1:
+                raise RecordError(f'two columns are called "{column}". Rename one')
+        return True
 
     def requests_of(
         self, record: object, is_row: bool, outer: Sequence[Scope] = ()
