@@ -1,13 +1,16 @@
-"""The manual's links, and the files and sizes that the threat model names."""
+"""The manual's links, and the files and sizes that the security page names."""
 
 import re
 
 import pytest
 
+from prefixwall.config.schema import Config, Issuer, Tenant, TrustedGateway
+from prefixwall.config.upstream import Upstream
+from prefixwall.reporting.metrics import COUNTERS, GAUGES
 from testbed.environments import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-THREAT_MODEL = (ROOT / "docs" / "threat-model.md").read_text()
+SECURITY = (ROOT / "docs" / "security.md").read_text()
 
 
 def anchors(page):
@@ -27,16 +30,16 @@ def test_every_link_leads_somewhere(page):
     assert not broken
 
 
-def test_the_threat_models_evidence_exists():
+def test_the_security_pages_evidence_exists():
     files = {
         file.name for folder in ("tests", "scenarios") for file in (ROOT / folder).rglob("*.py")
     }
 
-    assert set(re.findall(r"`(test_\w+\.py)`", THREAT_MODEL)) <= files
+    assert set(re.findall(r"`(test_\w+\.py)`", SECURITY)) <= files
 
 
 def test_the_reading_list_has_the_sizes_that_it_states():
-    reading_list = THREAT_MODEL.partition("## What to read")[2]
+    reading_list = SECURITY.partition("## How to check it")[2]
     rows = re.findall(r"\| (`.*`) \| ([\d,]+) \|", reading_list)
 
     assert len(rows) >= 4
@@ -44,3 +47,14 @@ def test_the_reading_list_has_the_sizes_that_it_states():
         files = [ROOT / "src" / "prefixwall" / name.strip("`") for name in names.split(", ")]
         lines = sum(file.read_text().count("\n") for file in files)
         assert lines == pytest.approx(int(stated.replace(",", "")), rel=0.1), names
+
+
+def test_the_manual_has_every_config_key_and_metric():
+    manual = "".join(page.read_text() for page in PAGES if page.name != "CHANGELOG.md")
+    tables = Config, Tenant, Issuer, TrustedGateway, Upstream
+    names = {name for table in tables for name in table.model_fields}
+    names |= {f"{name}_total" for name in COUNTERS} | set(GAUGES)
+    listed_together = ("ledger_", "activator_")
+
+    missing = {name for name in names if not re.search(rf"\b{name}\b", manual)}
+    assert not {name for name in missing if not name.startswith(listed_together)}

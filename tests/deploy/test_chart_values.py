@@ -18,7 +18,7 @@ from testbed.environments import ROOT
 KEY = new_key()
 # Not in alphabetical order, which is the order that Helm would give an object's keys.
 PROMPT = '{"tools": [{"z": 1, "a": 2}],\r\n "messages": [{"content": "{{ .Values }} <é😀> "}]} \n\n'
-GUIDE = ROOT / "docs" / "kubernetes.md"
+GUIDE = ROOT / "docs" / "fleet.md"
 
 
 def config_of(release, component):

@@ -1,4 +1,4 @@
-"""Each limit that docs/threat-model.md states, beside what the same probe finds elsewhere."""
+"""Each limit that docs/experiments.md states, beside what the same probe finds elsewhere."""
 
 import pytest
 

@@ -182,8 +182,8 @@ def test_an_edit_of_require_reaches_tokens_that_are_already_verified(new_world):
 
 
 def test_the_manuals_examples_admit_only_whom_they_name(new_world):
-    page = (Path(__file__).parents[2] / "docs" / "tokens.md").read_text()
-    blocks = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    page = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
+    blocks = re.findall(r"```toml\n(\[issuers.*?)```", page, re.DOTALL)
     tables = tomllib.loads("".join(blocks))["issuers"]
     assert all(Issuer.model_validate(table).require for table in tables.values())
 

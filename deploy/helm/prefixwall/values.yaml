@@ -1,6 +1,7 @@
-# docs/kubernetes.md explains how to install. No key, secret or password belongs in values.
+# docs/fleet.md explains how to install. No key, secret or password belongs in values.
 
-# For a parent chart's `condition`.
+# For a parent chart's `condition`. `global` is ignored. Objects are named RELEASE-gateway and so
+# on, or under an alias RELEASE-ALIAS-gateway.
 enabled: true
 
 # Required. What `vllm serve` takes as its model.
@@ -18,19 +19,27 @@ imagePullSecrets: []
 # `scraper-key` for monitoring.
 existingSecret: prefixwall
 
-# "sha256:..." of each staff key. List two while you replace one.
+# "sha256:..." of each staff key. To replace the gateway's, list both and let that apply, change the
+# Secret, restart the gateways, and then drop the old one.
 keyDigests:
   gateway: []  # Required.
   operator: []
   scraper: []
 
-# prefixwall.toml, as in docs/configuration.md. A change applies without a restart.
+# prefixwall.toml, as in docs/reference.md. A change applies without a restart, but `routing_header`
+# and `timeout_seconds` restart the routers, and `trusted_connectors` the replicas. Helm checks only
+# `policy`: running pods refuse a faulty config, and new ones do not start with it. Only gateways get
+# `issuers`. The replicas know the gateways as `edge`, so beside a proxy of your own, give `keys add`
+# a `--gateway` for both.
 config:
   policy: isolate
   share: preamble
   suggest_after: 3
-  # On each replica's own volume, /var/lib/prefixwall. An empty name turns it off.
+  # On each replica's own volume, /var/lib/prefixwall, which `helm uninstall` keeps. Nothing rotates
+  # or collects it. An empty name turns it off.
   usage_log: usage.jsonl
+  # The replicas hold tokens, groups and sign-ups to these. To trust a tier, set `sharing: full`;
+  # `keys add` then makes trusted tenants too, unless it is given `--sharing read`.
   defaults:
     sharing: read
   upstream:
@@ -38,15 +47,19 @@ config:
     routing_header: x-session-id
 
 # Request bodies to publish, as JSON text: --set-file publish.support=prompts/support.json
+# With the config they must fit in 1 MB.
 publish: {}
 
 replicas:
+  # The routers know of no replica that `kubectl scale` or an autoscaler adds. An update replaces one
+  # at a time, with no spare GPU, so a single replica means downtime.
   count: 2
   # Flags for `vllm serve`.
   args: []
   # How long a replica may take to fetch and load the model.
   startupSeconds: 1800
   # How long DNS may take to show a change. One that is stopping takes requests for twice as long.
+  # Keep it above your DNS cache's time: updates rest on it, and not on `minReadySeconds`.
   leaveSeconds: 45
   # How long its running requests then have to finish.
   drainSeconds: 120
@@ -77,6 +90,7 @@ replicas:
 router:
   count: 2
   # Above this percentage of the mean load, a replica's requests spill to another. 0 sets no bound.
+  # `routing: prefix` needs one. A spill can fail a new gateway's start-up proof, which then restarts.
   balanceFactor: 0
   resources:
     requests: { cpu: 100m, memory: 128Mi }
@@ -88,6 +102,7 @@ router:
   tolerations: []
   affinity: {}
 
+# One cannot start while the replicas give no cache reuse for want of the database.
 gateway:
   count: 2
   service:
@@ -100,6 +115,7 @@ gateway:
   podSecurityContext: { runAsUser: 2000, runAsGroup: 2000 }
   serviceAccountName: ""
   env: []
+  # For a cluster's own tokens, mount a projected token and the cluster's CA here.
   volumes: []
   volumeMounts: []
   podAnnotations: {}
@@ -109,6 +125,7 @@ gateway:
 
 clusterDomain: cluster.local
 
+# It has no effect unless your network plugin enforces it.
 networkPolicy:
   enabled: true
   # Peers that may call the gateway. With none listed, all may.

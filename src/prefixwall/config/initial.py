@@ -14,7 +14,7 @@ from prefixwall.config.secret import SECRET_VARIABLE, new_secret_text
 from prefixwall.errors import PrefixWallError
 
 _TEMPLATE = """\
-# PrefixWall's config. docs/configuration.md describes every key.
+# PrefixWall's config. docs/reference.md describes every key.
 
 # "isolate": tenants share only what you approve or publish, however many accounts collude.
 policy = "{policy}"

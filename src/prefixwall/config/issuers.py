@@ -1,4 +1,4 @@
-"""How issuers, their addresses and the tenants of their tokens are spelled. See docs/tokens.md."""
+"""How issuers, their addresses and the tenants of their tokens are spelled."""
 
 import hashlib
 import ipaddress

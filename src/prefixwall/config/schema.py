@@ -1,4 +1,4 @@
-"""The shape of prefixwall.toml. docs/configuration.md describes each key."""
+"""The shape of prefixwall.toml. docs/reference.md describes each key."""
 
 import re
 from collections.abc import Iterator

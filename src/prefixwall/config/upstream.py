@@ -1,4 +1,4 @@
-"""The `[upstream]` table of prefixwall.toml, for `prefixwall gateway`. See docs/gateway.md."""
+"""The `[upstream]` table of prefixwall.toml, for `prefixwall gateway`. See docs/reference.md."""
 
 import re
 from pathlib import Path

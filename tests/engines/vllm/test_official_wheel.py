@@ -11,6 +11,7 @@ from prefixwall.lab.managed_server import ManagedServer
 from testbed.gateways import wait_for
 from testbed.official_wheel import VERSION, install_beside_vllm, own_command_line
 from testbed.servers import BLOCK, fresh_text, fresh_tokens
+from tests.commands import prefixwall
 from tests.engines.chat_bodies import PATHS, cached
 
 pytestmark = [pytest.mark.engine("own"), pytest.mark.timeout(1800)]
@@ -33,6 +34,7 @@ def test_an_own_vllm_command_line_is_protected(servers, official, tmp_path):
     settings = 'publish = ["public.json"]\naccept_risks = ["request-templates", "kv-events"]'
     admin.config.write_text(f"{settings}\n{admin.config.read_text()}")
     flags = "--root-path=/llm", "--trust-request-chat-template", "--enable-scale-out"
+    flags += ("--num-gpu-blocks-override=400",)
     # Forking saves a second import of vLLM. scripts/test-all also spawns the engine.
     forked = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"} if servers.quick else {}
 
@@ -84,6 +86,18 @@ def test_an_own_vllm_command_line_is_protected(servers, official, tmp_path):
 
         admin.purge()
         assert server.hit(keys[0], prompt) == 0
+
+        (flooder,) = server.tenants(1)
+        for _ in range(20):
+            server.hit(flooder, fresh_tokens(30))
+        assert [server.hit(keys[0], prompt), server.hit(keys[3], published)] == [6, 4]
+        forgetting = prefixwall(
+            "forget", admin.name_of(flooder), "--json", "--config", admin.config
+        )
+        assert json.loads(forgetting.out)["replicas"][0]["blocks"] > 300
+        assert (
+            admin.metric("prefixwall_pinned_blocks") > admin.metric("prefixwall_pool_failed") == 0
+        )
 
         # Each of these is rendered by other code of vLLM's.
         admin.configure(policy="selective", share="preamble")

@@ -43,7 +43,7 @@ _AFFINITY_TRIALS, _AFFINITY_HITS = 32, 25
 # Both scopes of a proof are this tenant's, so that only the scope header keeps them apart.
 _PROOF_TENANT = "prefixwall-gateway-proof"
 
-_SET_ROUTING = "set `routing` under [upstream]; see docs/gateway.md."
+_SET_ROUTING = "set `routing` under [upstream]; see docs/fleet.md."
 _USE_GATEWAY_KEY = (
     "On that server, run `prefixwall keys add NAME --role gateway`, and name the key with key_env "
     "or key_file under [upstream]."
@@ -254,7 +254,7 @@ class _Examiner:
         if sender.model == "unknown" and not replies[0].is_success:
             raise PrefixWallError(
                 'The router calls the model "unknown", as smg does if its workers want a key. '
-                "Register each worker with its model; see docs/gateway.md."
+                "Register each worker with its model; see docs/fleet.md."
             )
         return replies
 

@@ -1,4 +1,17 @@
-"""Which blocks SafeKV's design would share. docs/safekv.md gives the reason for each choice."""
+"""Which blocks SafeKV's design would share.
+
+Text is private until patterns and then a model have passed it, and all that follows private text is
+private. A monitor closes a node with one creator after ten hits from other tenants. What the design
+leaves open is settled here, mostly in favour of its reuse or cost:
+
+- A node is a radix tree's, over whole blocks. One finding makes all of it private.
+- It is shared from the next request on, as if the classifier had no queue.
+- When a private node is split, its first part is classified again, unless the finding began there.
+- The classifier also sees one block on each side, and reads nothing under a private node.
+- A node's creators are its first sender, and whoever computed it because it was private.
+- A closed node reopens once a second tenant has computed it, unless it is closed for good.
+- Eviction drops blocks, but no verdict or count.
+"""
 
 import bisect
 import dataclasses
