@@ -3,7 +3,6 @@ import json
 
 import pytest
 
-from prefixwall.replay.traces import reader
 from tests.commands import prefixwall
 
 WORDS = "one two three four five six seven eight nine ten"
@@ -114,24 +113,18 @@ def test_each_human_turn_of_a_sharegpt_conversation_is_a_chat_request(replay):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (HASHES + '{"hash_ids": [1]}', "line 6: no tenant field"),
-        (HASHES + '\n{"tenant": "secret', "line 7: not valid JSON"),
-        (HASHES + "[1]", "line 6: not a JSON object"),
         ('{"tenant": "a", "hash_ids": "secret"}', 'line 1: "hash_ids" must be a list'),
         ('{"tenant": "a", "hash_ids": [1], "timestamp": "01/02/24"}', "line 1: the timestamp"),
         ('{"tenant": "a", "text": "secret"}', "line 1: no request found"),
         ('[{"conversations": [{"value": "secret"}]}]', "item 1: each turn needs"),
         ('[{"conversations": []}, {"secret', "item 2: not valid JSON"),
-        (CSV + "ann,a secret, unquoted", "line 7: 3 cells under 2 columns"),
-        (CSV + ",secret", "line 7: no tenant field"),
-        (CSV + 'ann,"secret', "line 7: broken CSV"),
         ("user,prompt,time\nann,secret,46082.41667", "line 2: the timestamp looks like"),
         ("name,words\nann,secret\n", "needs a tenant column"),
         (CSV.encode("utf-16"), "not UTF-8"),
         (gzip.compress(HASHES.encode())[:-9], "cut short"),
         ("user,prompt\n", "holds no requests"),
     ],
-    ids=range(16),
+    ids=range(10),
 )
 def test_a_broken_trace_is_named_without_quoting_it_and_loses_nothing(
     replay, tmp_path, content, message
@@ -145,12 +138,6 @@ def test_a_broken_trace_is_named_without_quoting_it_and_loses_nothing(
     assert message in result.err
     assert "secret" not in result.err
     assert earlier.read_text() == "kept"
-
-
-def test_a_line_past_the_limit_is_refused(replay, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_LINE_CHARACTERS", 20)
-
-    assert "line 1: longer than" in replay(HASHES).err
 
 
 def test_a_config_sets_the_rules_and_a_flag_the_tenant_field(hits, tmp_path):

@@ -150,9 +150,9 @@ def test_a_container_that_is_cut_short_is_refused(read, form):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (zipped({"day.jsonl": LINES + b'{"secret'}), "day.jsonl, line 5: not valid JSON"),
-        (b'{"secret": \n' + LINES, "line 1: not valid JSON"),
-        (json.dumps({"data": [*RECORDS, {"prompt": "secret"}]}), "item 5 of its list: no tenant"),
+        (zipped({"day.jsonl": LINES + b'{"secret\n' * 4}), "day.jsonl, line 5: not valid JSON"),
+        (json.dumps(RECORDS)[:-1] + ', {"secret', "item 5: not valid JSON"),
+        (json.dumps({"data": [{"prompt": "secret"}]}), "item 1 of its list: no tenant"),
         (parquet(pa.table({"user": ["a", None], "prompt": [[1], [2]]})), "row 2: no tenant"),
         (zipped({"[Content_Types].xml": ""}), "Save it as CSV"),
         (b"SQLite format 3\0secret", "nor Parquet"),

@@ -203,7 +203,7 @@ def test_milliseconds_stay_milliseconds_in_a_trace_of_two_weeks(read):
 
 @pytest.mark.parametrize("moments", [(0, MARCH), (MARCH, 0), (5, "2026-03-01")])
 def test_dates_among_small_numbers_are_refused(read, moments):
-    with pytest.raises(PrefixWallError, match=r"line 2: .*--time-unit"):
+    with pytest.raises(PrefixWallError, match=r"mix dates .*--time-unit"):
         read([{"tenant": "a", "timestamp": moment, **PROMPT} for moment in moments])
 
 

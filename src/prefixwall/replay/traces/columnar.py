@@ -3,43 +3,40 @@
 from collections.abc import Iterator
 from datetime import date
 from decimal import Decimal
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prefixwall.replay.traces.containers import Format
+from prefixwall.replay.traces.containers import ARROW, PARQUET, Part
 from prefixwall.replay.traces.model import Place, Record, RecordError
 
 _BATCH_ROWS = 256
 _BUFFER_BYTES = 2**20
 
 
-def columnar_records(stream: IO[bytes], kind: Format, place: Place) -> Iterator[Record]:
+def columnar_records(part: Part, place: Place) -> Iterator[Record]:
     try:
-        for whole in _batches(stream, kind):
-            place.unit = "row"
+        for whole in _batches(part):
+            place.unit, names = "row", whole.schema.names
             for start in range(0, whole.num_rows, _BATCH_ROWS):
-                batch = whole.slice(start, _BATCH_ROWS)
-                for row in zip(*map(_values, batch.columns), strict=True):
+                for row in zip(*map(_values, whole.slice(start, _BATCH_ROWS).columns), strict=True):
                     place.number += 1
-                    yield dict(zip(whole.schema.names, row, strict=True))
-    except (pa.ArrowException, OverflowError) as error:
+                    yield dict(zip(names, row, strict=True))
+    except (pa.ArrowException, OverflowError):
         # Arrow's messages may quote a value.
-        raise RecordError(
-            f"damaged or cut short ({type(error).__name__}). Export the {kind.value} file again"
-        ) from None
+        raise RecordError("damaged or cut short. Export it again") from None
 
 
-def _batches(stream: IO[bytes], kind: Format) -> Iterator[Any]:
-    if kind is Format.PARQUET:
-        file = pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+def _batches(part: Part) -> Iterator[Any]:
+    if part.head.startswith(PARQUET):
+        file = pq.ParquetFile(part.stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
-    elif kind is Format.ARROW:
-        file = pa.ipc.open_file(stream)
+    elif part.head.startswith(ARROW):
+        file = pa.ipc.open_file(part.stream)
         yield from map(file.get_batch, range(file.num_record_batches))
     else:
-        yield from pa.ipc.open_stream(stream)
+        yield from pa.ipc.open_stream(part.stream)
 
 
 def _values(column: Any) -> list[Any]:

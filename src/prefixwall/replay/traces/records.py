@@ -25,6 +25,7 @@ from prefixwall.replay.traces.model import (
     plain_name,
     with_counts,
 )
+from prefixwall.replay.traces.odd_records import OddRecords
 from prefixwall.replay.traces.otlp import EXPORT_FIELDS, spans_of
 from prefixwall.replay.traces.rendering import Draft, Renderer
 from prefixwall.replay.traces.scopes import WRAPPER, Layout, Scope, scopes_of
@@ -71,6 +72,7 @@ class Reading:
         self._times = Times(time_field, time_unit)
         self._prompt_fields, self._passed_over = Counter[str](), Counter[str]()
         self._skipped = Counter[str]()
+        self.odd = OddRecords()
         self._models: set[str] = set()
         # The paths of the lists that were streamed out of large wrappers.
         self.streamed_lists: set[str] = set()
@@ -93,6 +95,7 @@ class Reading:
             *self._prompt_notes(),
             *self._renderer.notes(),
             *self._skip_notes(),
+            *self.odd.notes(),
         ]
 
     def prompts(self, body: Mapping[str, Any]) -> list[Prompt]:
@@ -177,7 +180,7 @@ class Reading:
             try:
                 requests += self.requests_of(item, False, outer)
             except RecordError as error:
-                raise RecordError(f"item {number} of its list: {error}") from None
+                self.odd.skip(error, f"item {number} of its list")
         return requests
 
     def _of_export(self, export: dict[str, Any], outer: Sequence[Scope]) -> list[Request | Pending]:
@@ -192,7 +195,7 @@ class Reading:
             try:
                 requests += self.requests_of(span.record, False, [resource, *outer])
             except RecordError as error:
-                raise RecordError(f"span {number}: {error}") from None
+                self.odd.skip(error, f"span {number}")
         return requests
 
     def _of_hashes(self, scopes: list[Scope], scope: Scope, key: str) -> Request:

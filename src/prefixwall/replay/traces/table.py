@@ -1,111 +1,78 @@
 """Streams the rows of a CSV file."""
 
+import bisect
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from prefixwall.replay.traces import names
-from prefixwall.replay.traces.model import RecordError, plain_name
-from prefixwall.replay.traces.scopes import Layout
+from prefixwall.replay.traces.containers import MAX_LINE_CHARACTERS, NOT_UTF8
+from prefixwall.replay.traces.model import Record, RecordError
 
 _SEPARATORS = ",;\t|"
-_LINES_ABOVE_HEADER = 20
-_CELLS_OF_A_TITLE = 2
-_PROMPTS = (names.HASHES, *names.CONVERSATIONS, *names.PROMPTS, *names.PROMPT_COLUMNS)
+_LINES_ABOVE_HEADER, _CELLS_OF_A_TITLE = 20, 2
+
+_IsHeader = Callable[[list[str]], bool]
 
 
-class CsvTable:
-    def __init__(
-        self,
-        lines: Iterator[str],
-        tenant_field: str | None,
-        prompt_field: str | None,
-        needs_tenant: bool,
-        max_cell: int,
-    ) -> None:
-        self._lines, self._needs_tenant = lines, needs_tenant
-        self._tenant_field, self._prompt_field = tenant_field, prompt_field
-        csv.field_size_limit(max_cell)
-
-    def __iter__(self) -> Iterator[dict[str, str]]:
+def csv_records(lines: Iterator[str], is_header: _IsHeader) -> Iterator[Record | RecordError]:
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    separator, columns, padded = _find_header(lines, is_header)
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True)
+    # A row may leave out its last cells, if the others would do for a header.
+    needed = bisect.bisect(range(len(columns)), False, key=lambda n: is_header(columns[:n]))
+    blank, header = dict.fromkeys(columns, ""), _folded(columns)
+    while True:
+        start = rows.line_num
         try:
-            yield from self._rows(*self._find_header())
-        except csv.Error as error:
-            raise RecordError(f"broken CSV ({error}). Check its quotes") from None
-
-    def _rows(self, separator: str, columns: list[str], padded: bool) -> Iterator[dict[str, str]]:
-        needed = max(map(columns.index, self._prompt_columns(columns))) + 1
-        blank = dict.fromkeys(columns, "")
-        for cells in csv.reader(
-            self._lines, delimiter=separator, skipinitialspace=padded, strict=True
-        ):
-            if not any(map(str.strip, cells)) or _is_header(cells, columns):
+            cells = next(rows)
+            "".join(cells).encode()
+        except StopIteration:
+            return
+        except UnicodeError:
+            yield RecordError(NOT_UTF8)
+        except csv.Error:
+            # A stray quote swallows the rows after it, so each line may have been a record.
+            for _ in range(start, rows.line_num):
+                yield RecordError("broken CSV. Check the quotes of the row that ends here")
+        else:
+            # Files that were joined repeat the header.
+            if not any(map(str.strip, cells)) or _folded(cells) == header:
                 continue
             if any(map(str.strip, cells[len(columns) :])) or len(cells) < needed:
-                raise RecordError(
-                    f"{len(cells)} cells under {len(columns)} columns. Give each row every "
+                yield RecordError(
+                    f"too many or too few cells for {len(columns)} columns. Give each row every "
                     f"column, and put prompts that hold {separator!r} in double quotes"
                 )
-            yield blank | dict(zip(columns, cells, strict=False))
-
-    def _find_header(self) -> tuple[str, list[str], bool]:
-        """The separator, the column names, and whether a space follows each separator."""
-        # How many names each line so far would give, by separator.
-        widths: set[tuple[str, int]] = set()
-        for line in itertools.islice(self._lines, _LINES_ABOVE_HEADER):
-            splits = {
-                mark: next(csv.reader([line.strip("\n")], delimiter=mark, skipinitialspace=True))
-                for mark in _SEPARATORS
-            }
-            for separator in sorted(splits, key=lambda mark: -len(splits[mark])):
-                columns = [cell.strip() for cell in splits[separator]]
-                # Under a header that we do not know, a row such as "acme,user,text" is still a row.
-                is_row = len(columns) > _CELLS_OF_A_TITLE and (separator, len(columns)) in widths
-                if not is_row and self._prompt_columns(columns) and self._has_tenant(columns):
-                    _refuse_repeats(columns)
-                    return separator, columns, f"{separator} " in line
-                if all(columns[1:]):
-                    widths.add((separator, len(columns)))
-        raise RecordError(
-            "no CSV header up to here, and JSON must start with { or [. A CSV trace needs a tenant "
-            f"column ({self._tenant_field or 'tenant, team_id, user_id or kin'}; name another with "
-            "--tenant-field, or give --infer-sessions) and a prompt column "
-            f"({self._prompt_field or 'prompt, messages, text or kin'}; name another with "
-            "--prompt-field)"
-        )
-
-    def _prompt_columns(self, columns: list[str]) -> list[str]:
-        if self._prompt_field:
-            return _named(columns, self._prompt_field)
-        layout = Layout("", columns, False)
-        return layout.among(_PROMPTS)[:1] or layout.wrappers[:1]
-
-    def _has_tenant(self, columns: list[str]) -> bool:
-        layout = Layout("", columns, False)
-        may_hold_one = (layout.wrappers or layout.annexes) and sum(map(bool, columns)) > 1
-        if may_hold_one or not self._needs_tenant:
-            return True
-        if self._tenant_field:
-            return bool(_named(columns, self._tenant_field))
-        return bool(layout.senders or layout.among(("parentchatid", *names.CONVERSATIONS)))
+            else:
+                yield blank | dict(zip(columns, cells, strict=False))
 
 
-def _named(columns: list[str], field: str) -> list[str]:
-    wanted = plain_name(field), plain_name(field.partition(".")[0])
-    return [column for column in columns if plain_name(column) in wanted]
+def _find_header(lines: Iterator[str], is_header: _IsHeader) -> tuple[str, list[str], bool]:
+    """The separator, the column names, and whether a space follows each separator.
 
-
-def _is_header(cells: list[str], columns: list[str]) -> bool:
-    """Files that were joined repeat it."""
-    return len(cells) == len(columns) and all(
-        cell.strip("\ufeff ").casefold() == column.casefold()
-        for cell, column in zip(cells, columns, strict=True)
+    The names decide, since sniffers mistake the commas in prompts for separators.
+    """
+    widths: set[int] = set()
+    for line in itertools.islice(lines, _LINES_ABOVE_HEADER):
+        splits = [(mark, _split(line, mark)) for mark in _SEPARATORS]
+        separator, columns = max(splits, key=lambda split: len(split[1]))
+        # Under a header that we do not know, a row such as "acme,user,text" is still a row.
+        if len(columns) not in widths and is_header(columns):
+            return separator, columns, f"{separator} " in line
+        if len(columns) > _CELLS_OF_A_TITLE and all(columns[1:]):
+            widths.add(len(columns))
+    raise RecordError(
+        "no CSV header up to here, and JSON must start with { or [. A CSV trace needs a tenant "
+        "column (tenant, team_id, user_id or kin; name another with --tenant-field, or give "
+        "--infer-sessions) and a prompt column (prompt, messages, text or kin; name another with "
+        "--prompt-field). Check the spelling of any that you named"
     )
 
 
-def _refuse_repeats(columns: list[str]) -> None:
-    for column in columns:
-        layout = Layout("", [column], False)
-        is_read = layout.senders or layout.times or layout.among((*_PROMPTS, *names.SYSTEMS))
-        if is_read and columns.count(column) > 1:
-            raise RecordError(f'two columns are called "{column}". Rename one')
+def _split(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line.strip("\n")], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def _folded(cells: list[str]) -> list[str]:
+    return [cell[:100].strip("\ufeff ").casefold() for cell in cells]

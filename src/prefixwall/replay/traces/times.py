@@ -1,16 +1,19 @@
 """Chooses the field that holds a record's time, and reads it in whatever way it is written."""
 
+import contextlib
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from datetime import UTC, date, datetime, timedelta
-from email.utils import parsedate_to_datetime
+from datetime import UTC, date, datetime, timedelta, timezone
 from typing import Any
+
+import dateutil.parser
 
 from prefixwall.errors import PrefixWallError
 from prefixwall.replay.traces.model import RecordError, counted, is_null, plain_name
 from prefixwall.replay.traces.names import TIMES
+from prefixwall.replay.traces.odd_records import are_many
 from prefixwall.replay.traces.scopes import Scope, TimeField, named_field, unit_in_name
 
 # As the value of --time-field.
@@ -23,12 +26,12 @@ _DATE, _GUESSED = "a date", "milliseconds from the start"
 _FIRST_EPOCH, _LAST_EPOCH = 10**9, 10**10
 _YEAR_OF_MILLISECONDS = 366 * 86_400_000
 _TIME_RANK, _DATE_RANK = TIMES.index("time"), TIMES.index("date")
-_MOST_PASSED_OVER = 10
+_MOST_PASSED_OVER, _LONGEST_DATE = 10, 100
 # Spreadsheets count days since 1900, and round long numbers to a few digits.
 _SPREADSHEET = re.compile(r"[45]\d{4}\.\d{4,}|\d([.,]\d{1,5})?E\+\d+")
 _CLOCK = re.compile(r"\d\d?:\d\d\S*")
-_YEAR_FIRST = re.compile(r"(\d{4})[/.-](\d\d?)[/.-](\d\d?)(?:[ T](\d\d?)(?=:))?")
-_MAIL_DATE = re.compile(r"(\w{3}, )?\d\d? \w{3} \d{4} \d\d:\d\d(:\d\d)? (GMT|UTC|[+-]\d{4})")
+# In 01/02/2026, either of the first two may be the month.
+_YEAR_LAST = re.compile(r"(?<![\d:])\d\d?[/. -]\d\d?[/. -]\d{4}")
 _NOT_UNDERSTOOD = (
     "the timestamp is not understood. Write milliseconds, epoch seconds or ISO 8601, or name "
     f"another field with --time-field ({NO_TIME} ignores time)"
@@ -45,7 +48,9 @@ class Times:
         self._missing = 0
         self._passed_over: dict[str, None] = {}
         self._first, self._last = math.inf, -math.inf
-        self._has_epochs = self._has_guesses = False
+        # How many were dates, and how many were taken for milliseconds from the start.
+        self._dates = self._guesses = 0
+        self._latest_guess = 0.0
 
     def find(self, scopes: list[Scope], unit: str | None = None) -> float | None:
         """In seconds. `unit` is what the record's format prescribes."""
@@ -79,6 +84,11 @@ class Times:
     def check_named_field(self) -> None:
         if self._field not in (None, NO_TIME) and self._missing and not self._read:
             raise RecordError(f'no record has the field "{self._field}". Check --time-field')
+        if are_many(*sorted((self._dates, self._guesses))):
+            raise RecordError(
+                "the timestamps mix dates with numbers too small to be dates. Correct them, or "
+                "give the numbers' unit with --time-unit"
+            )
 
     def notes(self) -> Iterator[str]:
         if self._read:
@@ -86,8 +96,8 @@ class Times:
                 f"{label} as {how} in {counted(count)}"
                 for (label, how), count in self._read.items()
             )
-            span = timedelta(seconds=round(min(self._last - self._first, _LAST_EPOCH)))
-            remedy = " If that is wrong, give --time-unit." * self._has_guesses
+            span = timedelta(seconds=round(self._last - self._first))
+            remedy = " If that is wrong, give --time-unit." * bool(self._guesses)
             yield f"Time: {fields}. The trace spans {span}.{remedy}"
             if self._missing:
                 yield f"Time: none in {counted(self._missing)}."
@@ -114,16 +124,13 @@ class Times:
             value = self._parse(value, scope)
         if isinstance(value, datetime):
             seconds, how = value.replace(tzinfo=value.tzinfo or UTC).timestamp(), _DATE
-            self._has_epochs = True
-        elif not -1e30 < value < 1e30:
-            raise RecordError(_NOT_UNDERSTOOD)
-        else:
+            self._dates += 1
+        elif abs(value) < _LAST_EPOCH * _PER_SECOND["ns"]:
             seconds, how = self._of_number(value, self._unit or unit)
-        if self._has_epochs and self._has_guesses:
-            raise RecordError(
-                "the timestamps mix dates with numbers too small to be dates. Correct them, or "
-                "give the numbers' unit with --time-unit"
-            )
+        else:
+            raise RecordError(_NOT_UNDERSTOOD)
+        if abs(seconds) >= _LAST_EPOCH:
+            raise RecordError("the timestamp is centuries away. Correct it, or check --time-unit")
         self._read[label, how] += 1
         if seconds < self._first:
             self._first = seconds
@@ -135,17 +142,18 @@ class Times:
         if unit:
             return number / _PER_SECOND[unit], _UNIT_NAMES[unit]
         # After eleven days, milliseconds from the start grow into the range of epoch seconds.
-        if number >= _FIRST_EPOCH and not (self._has_guesses and number < self._last * 10_000):
+        if number >= _FIRST_EPOCH and number >= 10 * self._latest_guess:
             for name, per_second in _PER_SECOND.items():
                 if _FIRST_EPOCH <= number / per_second < _LAST_EPOCH:
-                    self._has_epochs = True
+                    self._dates += 1
                     return number / per_second, f"epoch {_UNIT_NAMES[name]}"
         if abs(number) > _YEAR_OF_MILLISECONDS:
             raise RecordError(
                 "the timestamp is no epoch time, and as milliseconds from the start it would be "
                 "over a year. Give its unit with --time-unit, or write ISO 8601"
             )
-        self._has_guesses = True
+        self._guesses += 1
+        self._latest_guess = max(self._latest_guess, number)
         return number / 1000, _GUESSED
 
     def _parse(self, value: object, scope: Scope) -> float | datetime:
@@ -176,13 +184,19 @@ def _may_be_duration(field: TimeField, scope: Scope) -> bool:
 
 
 def _date(text: str) -> datetime:
-    try:
-        if _MAIL_DATE.fullmatch(text):
-            return parsedate_to_datetime(text)
-        if start := _YEAR_FIRST.match(text):
-            year, month, day, hour = start.groups()
-            hours = f" {hour:0>2}" if hour else ""
-            text = f"{year}-{month:0>2}-{day:0>2}{hours}{text[start.end() :]}"
+    with contextlib.suppress(ValueError):
         return datetime.fromisoformat(text.removesuffix(" UTC"))
-    except ValueError:
-        raise RecordError(_NOT_UNDERSTOOD) from None
+    with contextlib.suppress(ValueError, ArithmeticError):
+        # dateutil would read GMT+1 as POSIX does, an hour behind.
+        plain = re.sub(r"(GMT|UTC)(?=[+-])", "", text[:_LONGEST_DATE])
+        moment: datetime = dateutil.parser.parse(plain, default=datetime.min, tzinfos=_zone)
+        # It would also guess the century, and the order of day and month.
+        if f"{moment.year:04}" in text and not _YEAR_LAST.search(text):
+            return moment
+    raise RecordError(_NOT_UNDERSTOOD)
+
+
+def _zone(name: str | None, offset: int | None) -> timezone:
+    if name and offset is None:
+        raise ValueError("a name such as CST stands for several zones")
+    return timezone(timedelta(seconds=offset or 0))
