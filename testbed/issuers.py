@@ -13,6 +13,16 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from testbed.loopback import listening
 
 AUDIENCE = "llm"
+# Keys as other services make them. Those with two dots must not be taken for tokens.
+KEY_SHAPES = (
+    "sk-proj-Zx8_kQ2m-Lw9vB4nT7yHc1dF",
+    "3f2b8c1e-9a47-4d65-b0e3-7c5a1d9f8e24",
+    "9f8e7d6c5b4a39281706f5e4d3c2b1a0.Qm4xT7yHc1dFZx8k",
+    "SG.kQ2mLw9vB4nT7yHc.c1dFZx8kQ2mLw9vB4nT7",
+    "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiJhY21lIn0.Zx8kQ2mLw9vB4nT7yHc1dF",
+    "q+9/Zx8kQ2mLw9vB4nT7yHc1dF==",
+    "17|Zx8kQ2mLw9vB4nT7yHc1dF:v2",
+)
 _CURVES = {"ES256": ec.SECP256R1, "ES384": ec.SECP384R1, "ES512": ec.SECP521R1}
 
 

@@ -15,10 +15,11 @@ class Result(NamedTuple):
     err: str
 
 
-def prefixwall(*arguments):
+def prefixwall(*arguments, stdin=b""):
     out, err, code = io.StringIO(), io.StringIO(), 0
     with (
         mock.patch.object(sys, "argv", ["prefixwall", *map(str, arguments)]),
+        mock.patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin))),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):

@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from prefixwall.approvals.entries import Owner
-from prefixwall.config.keys import Role
+from prefixwall.config.keys import Role, digest, new_key
 from prefixwall.config.schema import Config
 from prefixwall.store.database import VERSIONS
 from prefixwall.store.follower import DatabaseFollower
@@ -53,7 +53,7 @@ def add_tenants(registry):
     with mock.patch.object(stored, "new_key", side_effect=keys):
         registry.create("acme", {"gateways": ["edge"], "scope": "user", "sharing": "read"})
         registry.revoke("acme", None)
-        registry.add_key("acme", {})
+        registry.add_key("acme", digest(new_key()), {})
         for name in ("left", "right"):
             registry.create(name, {"group": "team", "sharing": "full"})
         registry.create("gone", {})

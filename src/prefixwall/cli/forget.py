@@ -146,7 +146,10 @@ def _as_text(receipt: Receipt) -> str:
     ]
     if not any(each.has_seen for each in receipt.replicas):
         lines.append("No running replica has seen this name.")
-    return "\n".join([*lines, "What remains:", *(f"- {each}" for each in receipt.remains)])
+    # Unless a replica that has not answered may know the name, it is likely a typing error.
+    if receipt.is_known or not receipt.is_complete:
+        lines += ["What remains:", *(f"- {each}" for each in receipt.remains)]
+    return "\n".join(lines)
 
 
 def _described(told: Confirmation) -> str:

@@ -15,6 +15,7 @@ _COMMANDS = {
     "serve": "serve:serve",
     "check": "check:check",
     "keys": "keys:app",
+    "tenants": "tenants:app",
     "rotate": "keys:rotate",
     "forget": "forget:forget",
     "prefixes": "prefixes:app",

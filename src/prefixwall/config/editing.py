@@ -7,7 +7,7 @@ import stat
 import tempfile
 import time
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import tomlkit
 from filelock import FileLock
 from tomlkit.exceptions import TOMLKitError
 
+from prefixwall.config.additions import Addition
 from prefixwall.config.initial import create_secret
 from prefixwall.config.issuers import split_tenant_name
 from prefixwall.config.keys import Role, digest, keys_with_id, new_id, new_key
@@ -41,37 +42,54 @@ def add_key(path: Path, name: str, role: Role = Role.TENANT, gateways: Sequence[
 
 
 def add_keys(
-    path: Path,
-    names: list[str],
-    role: Role = Role.TENANT,
-    gateways: Sequence[str] = (),
-    must_be_listed: bool = False,
-    **rules: Any,
+    path: Path, names: list[str], role: Role = Role.TENANT, gateways: Sequence[str] = ()
 ) -> list[str]:
-    keys = [new_key() for _ in names]
-    with contextlib.ExitStack() as undo, edit(path) as (values, config):
-        changes = {**rules, "gateways": list(gateways)} if gateways else rules
-        require_fit(config, role, gateways, rules)
-        holders = values.setdefault(role.table, {})
-        for name, key in zip(names, keys, strict=True):
-            if name not in holders and must_be_listed:
-                raise PrefixWallError(f"{name!r} has just left {path}, as in an import. Try again.")
-            if name not in holders:
-                is_tenant = role is Role.TENANT
-                holders[name] = {"id": new_id(), **rules_of_new_tenant(config)} if is_tenant else {}
-            holders[name] |= changes
-            holders[name].setdefault("keys", []).append(digest(key))
-        create_secret(path.parent / config.secret_file, undo)
-        undo.pop_all()
+    keys, rules = [new_key() for _ in names], {"gateways": list(gateways)} if gateways else {}
+    pairs = zip(names, keys, strict=True)
+    add_digests(path, role, [Addition(name, digest(key), rules) for name, key in pairs])
     return keys
 
 
-def require_fit(config: Config, role: Role, gateways: Sequence[str], rules: Values) -> None:
-    """Raises unless a holder of this role can have these gateways and rules."""
-    if (gateways or rules) and role is not Role.TENANT:
-        flag = "gateway" if gateways else next(iter(rules)).removesuffix("s")
+def add_digests(
+    path: Path, role: Role, additions: Iterable[Addition], seen_listed: Container[str] = ()
+) -> None:
+    """`seen_listed` are holders that the caller has found in the file."""
+    with contextlib.ExitStack() as undo, edit(path) as (values, config):
+        holders = values.setdefault(role.table, {})
+        for name, key_digest, rules, _ in additions:
+            require_fit(config, role, rules)
+            # If an import has taken the tenant, a new table would hide it and loosen its rules.
+            if name not in holders and name in seen_listed:
+                raise _has_left(path, name)
+            if name not in holders:
+                is_tenant = role is Role.TENANT
+                holders[name] = {"id": new_id(), **rules_of_new_tenant(config)} if is_tenant else {}
+            holders[name] |= rules
+            if key_digest not in map(str.lower, holders[name].setdefault("keys", [])):
+                holders[name]["keys"].append(key_digest)
+        create_secret(path.parent / config.secret_file, undo)
+        undo.pop_all()
+
+
+def set_rules(path: Path, name: str, rules: Values) -> None:
+    """Of a tenant that the caller has found in the file. None puts one back to its default."""
+    with edit(path) as (values, config):
+        if name not in config.tenants:
+            raise _has_left(path, name)
+        table = values["tenants"][name] | rules
+        values["tenants"][name] = {key: value for key, value in table.items() if value is not None}
+
+
+def _has_left(path: Path, name: str) -> PrefixWallError:
+    return PrefixWallError(f"{name!r} has just left {path}, as in an import. Try again.")
+
+
+def require_fit(config: Config, role: Role, rules: Values) -> None:
+    """Raises unless a holder of this role can have these rules."""
+    if rules and role is not Role.TENANT:
+        flag = next(iter(rules)).removesuffix("s")
         raise PrefixWallError(f"Only a tenant takes --{flag}. Leave it out.")
-    if unknown := sorted(set(gateways).difference(config.gateways)):
+    if unknown := sorted(set(rules.get("gateways") or ()).difference(config.gateways)):
         raise PrefixWallError(
             f"The config has no gateway {unknown[0]!r}. See `prefixwall keys list`."
         )

@@ -5,6 +5,9 @@ import secrets
 from collections.abc import Iterable
 from enum import StrEnum
 
+# A credential that begins so is taken for a gateway's pass, and never looked up as a key.
+PASS_PREFIX = "pwp1."
+
 
 class Role(StrEnum):
     TENANT = "tenant"

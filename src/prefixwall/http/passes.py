@@ -25,14 +25,13 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from starlette.datastructures import Headers
 
-from prefixwall.config.keys import digest
+from prefixwall.config.keys import PASS_PREFIX, digest
 from prefixwall.http.bodies import Body
 from prefixwall.http.refusals import RefusedError
 
 # A server puts this on its reply to a valid pass. Stock vLLM ignores a pass, and so does not.
 ACCEPTED_HEADER = "x-prefixwall-pass"
 
-_PREFIX = "pwp1."
 _BAGGAGE_NAME = "prefixwall-pass"
 _IN_BAGGAGE = re.compile(rf"(?:^|,)\s*{_BAGGAGE_NAME}\s*=\s*([^\s,;]*)")
 _KEY_ID_BYTES, _NONCE_BYTES = 8, 16
@@ -106,13 +105,13 @@ def seal(gateway_key: str, claims: Claims) -> str:
     key_digest, nonce = digest(gateway_key), os.urandom(_NONCE_BYTES)
     contents = json.dumps([gateway_key, *claims]).encode()
     raw = _key_id(key_digest) + nonce + _cipher(key_digest, nonce).encrypt(_IV, contents, None)
-    return _PREFIX + base64.urlsafe_b64encode(raw).decode().rstrip("=")
+    return PASS_PREFIX + base64.urlsafe_b64encode(raw).decode().rstrip("=")
 
 
 def unseal(token: str, key_digests: Iterable[str]) -> Pass:
     """`key_digests` are those of the gateways' keys."""
     try:
-        raw = base64.urlsafe_b64decode(token.removeprefix(_PREFIX) + "==")
+        raw = base64.urlsafe_b64decode(token.removeprefix(PASS_PREFIX) + "==")
         key_id, rest = raw[:_KEY_ID_BYTES], raw[_KEY_ID_BYTES:]
         nonce, sealed = rest[:_NONCE_BYTES], rest[_NONCE_BYTES:]
         for key_digest in key_digests:
@@ -133,7 +132,7 @@ def carried_by(headers: Headers) -> str | None:
     """The request's pass, if it has one. Other members of `baggage` and other keys are ignored."""
     tokens = set()
     for value in headers.getlist("authorization"):
-        if (bearer := value.strip().partition(" ")[2]).startswith(_PREFIX):
+        if (bearer := value.strip().partition(" ")[2]).startswith(PASS_PREFIX):
             tokens.add(bearer)
     for value in headers.getlist("baggage"):
         tokens.update(_IN_BAGGAGE.findall(value))

@@ -18,7 +18,7 @@ from prefixwall.approvals.catalogue import Catalogue
 from prefixwall.approvals.decisions import MAX_TENANT_ENTRIES, CatalogueFullError
 from prefixwall.approvals.text import Text
 from prefixwall.config.editing import require_fit
-from prefixwall.config.keys import Role, digest, key_id
+from prefixwall.config.keys import Role, digest, key_id, new_key
 from prefixwall.config.publications import Publication
 from prefixwall.config.schema import (
     AdapterPatterns,
@@ -283,7 +283,8 @@ def forget_tenant(name: str, request: Request, response: Response) -> Receipt:
 
 @routes.post("/{name}/keys", status_code=201, responses=_or_unconfirmed(KeyOutcome))
 def add_key(name: str, registry: Registry, response: Response) -> KeyOutcome:
-    return _with_key(*registry.add_key(name, {}), registry, response)
+    key = new_key()
+    return _with_key(registry.add_key(name, digest(key), {}), key, registry, response)
 
 
 @routes.delete("/{name}/keys", responses=_or_unconfirmed(RevokeOutcome))
@@ -367,7 +368,7 @@ def _removed(
 
 
 def _given(rules: Rules, registry: TenantRegistry) -> dict[str, Any]:
-    require_fit(registry.config, Role.TENANT, rules.gateways or (), {})
+    require_fit(registry.config, Role.TENANT, {"gateways": rules.gateways})
     return rules.model_dump(exclude_unset=True, exclude={"name"})
 
 

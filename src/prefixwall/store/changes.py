@@ -15,6 +15,7 @@ from prefixwall.store.tables import changes, tenants
 from prefixwall.store.tightenings import Step, Tightening
 
 PURGE, IMPORT, IMPORT_ENDED = "purge", "import", "import ended"
+ADD_KEYS = "add keys"
 DECISION, REMOVE, FORGET, TIDY = "decision", "remove", "forget", "tidy"
 # Its `tenant` is the hash of a config text from which something has since been taken away.
 EDIT = "edit"
@@ -42,7 +43,7 @@ def changing(
     database: Database, action: str, tenant: str | None, by: str, again: Tightening | None = None
 ) -> Iterator[Pending]:
     """A change that is made `again` keeps its token, by which followers see that it is back."""
-    with database.writing(is_bulk=action in (IMPORT, FORGET, TIDY)) as connection:
+    with database.writing(is_bulk=action in (IMPORT, ADD_KEYS, FORGET, TIDY)) as connection:
         database.take_turn(connection)
         database.is_current(connection)
         pending = Pending(connection, latest_revision(connection) + 1)

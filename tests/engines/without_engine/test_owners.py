@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from prefixwall.config.keys import digest, new_key
 from prefixwall.paper.selective import Selective
 from prefixwall.store import follower, presence
 from prefixwall.tenants.stored.importing import import_tenants
@@ -273,7 +274,7 @@ def imported(new_deployment, monkeypatch):
 
 
 def test_an_import_a_new_key_and_a_rotation_in_the_database_do_not_stop_it(imported):
-    imported.change_database(lambda registry: registry.add_key("a", {}))
+    imported.change_database(lambda registry: registry.add_key("a", digest(new_key()), {}))
     imported.change_database(lambda registry: registry.rotate("a"))
 
     assert_goes_on(imported, "aa")

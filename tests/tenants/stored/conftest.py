@@ -53,7 +53,7 @@ class Site:
             yield values
         self.reload()
 
-    def run(self, *arguments):
+    def run(self, *arguments, **options):
         """The replica follows its config meanwhile, since commands wait for that."""
         has_ended = threading.Event()
 
@@ -63,7 +63,7 @@ class Site:
 
         (following := threading.Thread(target=follow)).start()
         try:
-            return prefixwall(*arguments, "--config", self.path)
+            return prefixwall(*arguments, "--config", self.path, **options)
         finally:
             has_ended.set()
             following.join()

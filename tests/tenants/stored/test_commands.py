@@ -7,7 +7,7 @@ import pytest
 
 from prefixwall.config import editing
 from prefixwall.config.editing import edit
-from prefixwall.config.keys import digest, key_id
+from prefixwall.config.keys import digest, key_id, new_key
 from prefixwall.config.reading import load_config
 from prefixwall.store import presence
 from prefixwall.store.tables import replicas
@@ -153,7 +153,8 @@ def test_a_replica_that_stops_is_not_waited_for(new_site):
 def test_changes_made_at_once_all_land(site):
     def add(number):
         registry = TenantRegistry(site.database, site.live.current.config, "test")
-        return registry.add_key(f"t{number % 4}", {"group": "team"}, {})[1]
+        registry.add_key(f"t{number % 4}", digest(key := new_key()), {"group": "team"}, {})
+        return key
 
     with ThreadPoolExecutor(6) as pool:
         keys = list(pool.map(add, range(24)))
@@ -247,13 +248,13 @@ def test_an_import_says_when_no_replica_follows_that_database(new_site):
 
 def test_a_key_added_during_an_import_makes_no_second_tenant(new_site, monkeypatch):
     site = new_site(tenants=TABLES)
-    key, add_keys = site.add("strict"), editing.add_keys
+    key, add_digests = site.add("strict"), editing.add_digests
 
     def once_the_import_has_let_go_of_the_file(*arguments, **options):
         import_tenants(site.path, TenantRegistry(site.database, load_config(site.path), "test"))
-        return add_keys(*arguments, **options)
+        return add_digests(*arguments, **options)
 
-    monkeypatch.setattr(editing, "add_keys", once_the_import_has_let_go_of_the_file)
+    monkeypatch.setattr(editing, "add_digests", once_the_import_has_let_go_of_the_file)
     result = site.run("keys", "add", "strict")
 
     assert (result.code, result.out, "Try again" in result.err) == (2, "", True)

@@ -8,12 +8,13 @@ from typing import Any
 from sqlalchemy import Connection, Row, delete, func, inspect, select, update
 
 from prefixwall.config.adapters import TENANT
+from prefixwall.config.additions import Addition, refuse, rule_conflicts
 from prefixwall.config.editing import require_unlisted_tenant
 from prefixwall.config.keys import digest, key_id, keys_with_id, new_id, new_key
 from prefixwall.config.reading import validate_values
 from prefixwall.config.schema import Config, Tenant
 from prefixwall.errors import PrefixWallError
-from prefixwall.store.changes import FORGET, REMOVE, changing
+from prefixwall.store.changes import ADD_KEYS, FORGET, REMOVE, changing, tightenings_after
 from prefixwall.store.database import Database
 from prefixwall.store.presence import Confirmations, confirm
 from prefixwall.store.tables import catalogue, changes, entries, tenant_keys, tenants
@@ -23,6 +24,9 @@ from prefixwall.tenants.stored.rows import StoredTenant
 MAX_KEYS = 100
 _ADD_KEY = "add key"
 _CREATE = "create"
+_MAY_BE_ANOTHERS = (
+    "They may be another customer's. Withdraw them, add the tenant, and add any again."
+)
 _PAGE_ROWS = 2000
 _HISTORY_ROWS = 50
 
@@ -58,6 +62,19 @@ class _Draft:
 
     def set_keys(self, keys: Sequence[str]) -> None:
         self.row = self.row._replace(key_digests=" ".join(keys))
+
+    def add_key(self, key_digest: str, rules: Rules, rules_if_new: Rules | None) -> None:
+        if not self.row.is_listed and rules_if_new is not None:
+            self.row = self.row._replace(id=new_id())
+            self.set_rules({**rules_if_new, **rules})
+        else:
+            self.require_listed()
+            self.set_rules(rules)
+        if key_digest in self.row.keys:
+            return
+        if len(self.row.keys) >= MAX_KEYS:
+            raise ConflictError(f"A tenant may have {MAX_KEYS} keys. Revoke some first.")
+        self.set_keys([*self.row.keys, key_digest])
 
     def rotate(self) -> None:
         self.row = self.row._replace(id=new_id() if self.row.is_listed else None, rotation=new_id())
@@ -112,20 +129,50 @@ class TenantRegistry:
         return draft.row, key
 
     def add_key(
-        self, name: str, rules: Rules, rules_if_new: Rules | None = None
-    ) -> tuple[StoredTenant, str]:
+        self, name: str, key_digest: str, rules: Rules, rules_if_new: Rules | None = None
+    ) -> StoredTenant:
         """With `rules_if_new`, a tenant that is missing is created."""
-        key = new_key()
         with self._changing(_ADD_KEY, name) as draft:
-            if not draft.row.is_listed and rules_if_new is not None:
-                draft.row = draft.row._replace(id=new_id())
-                draft.set_rules(rules_if_new)
-            draft.require_listed()
-            draft.set_rules(rules)
-            if len(draft.row.keys) >= MAX_KEYS:
-                raise ConflictError(f"A tenant may have {MAX_KEYS} keys. Revoke some first.")
-            draft.set_keys([*draft.row.keys, digest(key)])
-        return draft.row, key
+            draft.add_key(key_digest, rules, rules_if_new)
+        return draft.row
+
+    def add_keys(self, additions: Sequence[Addition], rules_if_new: Rules) -> None:
+        """As one change, and in a few statements, since all other writers wait for it."""
+        with changing(self.database, ADD_KEYS, None, self.by) as pending:
+            connection, revision = pending.connection, pending.revision
+            before = {row.name: StoredTenant(*row) for row in connection.execute(select(tenants))}
+            listed = {name: row.table for name, row in before.items() if row.is_listed}
+            with_entries = set(connection.scalars(select(entries.c.tenant).distinct()))
+            problems = list(rule_conflicts(additions, listed))
+            after: dict[str, StoredTenant] = {}
+            for name, key_digest, rules, line in additions:
+                draft = _Draft(after.get(name) or before.get(name, StoredTenant(name)), connection)
+                if name not in listed and name in with_entries:
+                    problems.append((line, f"The name has entries of its own. {_MAY_BE_ANOTHERS}"))
+                try:
+                    draft.add_key(key_digest, rules, rules_if_new)
+                except ConflictError as error:
+                    problems.append((line, str(error)))
+                if draft.row != before.get(name):
+                    after[name] = draft.row._replace(revision=revision)
+            refuse(problems)
+            self._save(connection, [(before.get(n, StoredTenant(n)), after[n]) for n in after])
+            kinds = {(row.group_name, _is_unshared(row)): row for row in after.values()}
+            for member in (row for row in kinds.values() if row.group_name):
+                self._check_group(connection, member)
+        self.revision, self._has_tightened = revision, False
+
+    def key_holders(self) -> dict[str, str]:
+        """The tenants' names, by the digests of their keys."""
+        with self.database.reading() as connection:
+            return {row.digest: row.tenant for row in connection.execute(select(tenant_keys))}
+
+    def revocations(self) -> set[tuple[str | None, str]]:
+        """Pairs of a tenant and a key's id, as far back as the log of changes goes."""
+        with self.database.reading() as connection:
+            logged = tightenings_after(connection, 0, None)
+        steps = ((each.tenant, step) for each in logged for step in each.steps)
+        return {(tenant, id) for tenant, step in steps for id in step.get("revoked", ())}
 
     def change(self, name: str, rules: Rules) -> StoredTenant:
         with self._changing("change", name) as draft:
@@ -226,7 +273,7 @@ class TenantRegistry:
                 )
             if after.group_name and after.rules != before.rules:
                 self._check_group(connection, after)
-            self._save(connection, before, after)
+            self._save(connection, [(before, after)])
             # One who signs up may take the name of a gateway's tenant, whose entries these are.
             if action in (REMOVE, _CREATE):
                 delete_entries(connection, name)
@@ -234,12 +281,13 @@ class TenantRegistry:
                 own = select(entries.c.id).where(entries.c.tenant == name).limit(1)
                 if entry := connection.scalar(own):
                     raise ConflictError(
-                        f"{name!r} has entries of its own already, such as {entry}, which may be "
-                        "another customer's. Withdraw them, add the tenant, and add any again."
+                        f"{name!r} has entries of its own already, such as {entry}. "
+                        + _MAY_BE_ANOTHERS
                     )
             pending.steps += filter(None, [_what_is_taken(before, after) | draft.details])
-        # A revocation that finds no key may be the retry of one that was not confirmed.
-        self.revision, self._has_tightened = revision, bool(pending.steps) or action == "revoke"
+        # One of these that finds nothing to do may be the retry of one that was not confirmed.
+        may_be_retry = action in ("revoke", "change")
+        self.revision, self._has_tightened = revision, bool(pending.steps) or may_be_retry
 
     def _check_group(self, connection: Connection, member: StoredTenant) -> None:
         group = member.group_name
@@ -256,20 +304,28 @@ class TenantRegistry:
                 "none of them has. Give this one another group, or none."
             )
 
-    def _save(self, connection: Connection, before: StoredTenant, after: StoredTenant) -> None:
-        values = after._replace(group_id=after.group_id if after.group_name else None)._asdict()
-        row = self.database.insert(tenants).values(**values)
-        connection.execute(row.on_conflict_do_update(index_elements=["name"], set_=values))
-        if revoked := set(before.keys) - set(after.keys):
+    def _save(self, connection: Connection, rows: list[tuple[StoredTenant, StoredTenant]]) -> None:
+        """Takes each row as it was, and as it is to be."""
+        values, added, revoked, regrouped = [], [], [], {}
+        for old, new in rows:
+            values.append(new._replace(group_id=new.group_id if new.group_name else None)._asdict())
+            added += [{"digest": key, "tenant": new.name} for key in {*new.keys} - {*old.keys}]
+            revoked += list({*old.keys} - {*new.keys})
+            # As in the config file, a group's cache belongs to exactly these members. One that
+            # leaves, or is rotated, must not reach it again.
+            if (old.identity, old.group_name) != (new.identity, new.group_name):
+                regrouped |= dict.fromkeys({old.group_name, new.group_name} - {None}, new.revision)
+        if values:
+            insert = self.database.insert(tenants)
+            upsert = insert.on_conflict_do_update(index_elements=["name"], set_={**insert.excluded})
+            connection.execute(upsert, values)
+        if revoked:
             connection.execute(delete(tenant_keys).where(tenant_keys.c.digest.in_(revoked)))
-        for added in set(after.keys) - set(before.keys):
-            connection.execute(tenant_keys.insert().values(digest=added, tenant=after.name))
-        # As in the config file, a group's cache belongs to exactly these members. One that leaves,
-        # or is rotated, must not reach it again.
-        if (before.identity, before.group_name) != (after.identity, after.group_name):
-            for group in {before.group_name, after.group_name} - {None}:
-                members = update(tenants).where(tenants.c.group_name == group)
-                connection.execute(members.values(group_id=new_id(), revision=after.revision))
+        if added:
+            connection.execute(tenant_keys.insert(), added)
+        for group, revision in regrouped.items():
+            members = update(tenants).where(tenants.c.group_name == group)
+            connection.execute(members.values(group_id=new_id(), revision=revision))
 
 
 def count_by_rules(url: str, name: str | None = None) -> Counter[Tenant]:
