@@ -33,7 +33,7 @@ def program(name):
     """Without it the test is skipped, except in CI."""
     if not (path := shutil.which(name)):
         (pytest.fail if os.environ.get("TEST_NEEDS_HELM") else pytest.skip)(
-            f"{name} is not installed. .ci/run shows how to get it."
+            f"{name} is not installed. Put it on PATH, or use .ci/run, which fetches it."
         )
     return path
 

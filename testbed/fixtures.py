@@ -1,6 +1,7 @@
 """The pytest plugin of tests/ and scenarios/: gives each test the server that its marker names."""
 
 import os
+from collections import Counter
 
 import pytest
 
@@ -15,6 +16,9 @@ OWN = "own"
 # only on its one protected server.
 core = pytest.mark.core
 _CORE_SPEC = SPECS["sglang-isolate"]
+SGLANG_IS_SLOW = (
+    "SGLang is slow to start. Run: TEST_ALL_SGLANG=1 ./run pytest -n0 tests/engines -k sglang"
+)
 
 
 def on(name, *values):
@@ -47,13 +51,22 @@ def pytest_configure(config):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     """One worker runs all the engine tests, server by server, while another runs the rest."""
-    config.hook.pytest_deselected(items=[*filter(_is_left_out, items)])
-    items[:] = [item for item in items if not _is_left_out(item)]
+    for item in filter(_is_left_out, items):
+        item.add_marker(pytest.mark.skip(SGLANG_IS_SLOW))
     for item in filter(_engine_of, items):
         item.add_marker(pytest.mark.xdist_group("engine"))
     yield
     order = [*SPECS, OWN, None]
     items.sort(key=lambda item: order.index(_engine_of(item)))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason. pytest's own `-rs` has one for each place in the code."""
+    skips = terminalreporter.stats.get("skipped", ())
+    if reasons := Counter(each.longrepr[2].removeprefix("Skipped: ") for each in skips):
+        terminalreporter.section("skipped, and why")
+        for reason, count in reasons.most_common():
+            terminalreporter.line(f"{count:5}  {reason}")
 
 
 @pytest.fixture(autouse=True)

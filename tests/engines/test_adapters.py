@@ -16,6 +16,7 @@ from prefixwall.http.usage_fields import cached_tokens
 from prefixwall.lab.local_server import serve_command
 from prefixwall.lab.managed_server import ManagedServer
 from testbed import sglang
+from testbed.fixtures import SGLANG_IS_SLOW
 from testbed.gateways import gateway, write_config
 from testbed.servers import BLOCK, SGLANG, VLLM, Server, fresh_tokens, running
 from testbed.warm_start import ONE_THREAD, WarmProcess
@@ -32,7 +33,7 @@ ROUTES = {
     "/invocations": CHAT,
     "/tokenize": {"prompt": "Hi"},
 }
-_slow = pytest.mark.skipif(os.environ.get("TEST_ALL_SGLANG") != "1", reason="slow to start")
+_slow = pytest.mark.skipif(os.environ.get("TEST_ALL_SGLANG") != "1", reason=SGLANG_IS_SLOW)
 
 
 class Site(NamedTuple):

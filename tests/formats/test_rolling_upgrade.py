@@ -25,7 +25,7 @@ def old_source(tmp_path_factory):
         ["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True, check=False
     )
     if archive.returncode:
-        pytest.skip("this copy has no git history")
+        pytest.skip("This copy has no git history of the last release. Use a full clone.")
     folder = tmp_path_factory.mktemp("release")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")

@@ -89,7 +89,7 @@ def test_a_full_disk_stops_sqlites_writes_and_not_its_reads(tmp_path, kind):
     launcher = ["unshare", "--map-root-user", "--mount"] if kind == "tmpfs" else []
     trial = [*launcher, "mount", "-t", "tmpfs", "tmpfs", tmp_path]
     if launcher and (not shutil.which("unshare") or subprocess.call(trial)):
-        pytest.skip("A private tmpfs cannot be mounted here.")
+        pytest.skip("A private tmpfs cannot be mounted here. It needs user namespaces.")
     with running(FULL_DISK, tmp_path, kind, launcher=launcher) as process:
         assert process.stdout.read().split() == ["True"] * 3
 
