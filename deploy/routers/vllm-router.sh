@@ -1,7 +1,8 @@
 #!/bin/sh
 # vllm-router, between `prefixwall gateway` and the replicas. See docs/fleet.md.
 #
-#   vllm-router.sh --worker-urls http://replica-1:8000 http://replica-2:8000 [--host H] [--port P]
+#   vllm-router.sh --worker-urls http://replica-1.invalid:8000 http://replica-2.invalid:8000 \
+#     [--host H] [--port P]
 #
 # In the gateway's config:
 #

@@ -20,7 +20,7 @@ def check_database_url(url: str) -> str:
     if not is_file and not url.startswith(_POSTGRESQL):
         raise ValueError(
             f'not a database URL. Write "{DEFAULT_DATABASE}" for a file beside the config, or '
-            '"postgresql://USER:PASSWORD@HOST/NAME"'
+            '"postgresql://USER:PASSWORD@db.invalid/NAME"'
         )
     if not url.isprintable():
         raise ValueError("the URL has control characters. Copy it again")
