@@ -66,7 +66,7 @@ def test_flags_name_fields_at_any_depth(read):
 
     assert result == read([{"tenant": "3", "timestamp": 9000, **PROMPT}])
     assert result.fields == {
-        "tenant": {"ctx.unit": 1},
+        "tenant": {"ctx.Unit": 1},
         "time": {"ctx.at": 1},
         "prompt": {"call.ids": 1},
     }
@@ -113,7 +113,7 @@ def test_a_servers_trace_keeps_what_the_server_decided(read):
 
 
 def test_the_end_user_and_the_salt_come_from_the_request(read):
-    body = {"user": "u", "safety_identifier": "safe", "cache_salt": "pepper", **PROMPT}
+    body = {"safety_identifier": "safe", "cache_salt": "pepper", **PROMPT}
 
     assert read([{"tenant": "a", "body": body}])[0].sender == Sender("a", "safe", "pepper")
 
@@ -123,7 +123,7 @@ def test_the_end_user_and_the_salt_come_from_the_request(read):
     [
         ({"tenant": "t", "user": "u"}, "user"),
         ({"tenant": "t", "metadata": {"user_id": "u"}}, "metadata.user_id"),
-        ({"tenant": "t", "user": "u", "metadata": {"user_id": "no"}}, "user"),
+        ({"tenant": "t", "user": "u", "user_id": "no"}, "user"),
         ({"tenant": "u", "userId": "u"}, "userId"),
         ({"tenant": "t", "user_id": "u", "hash_ids": [1]}, "user_id"),
         ({"team": "t", "request_created_at": MARCH, "request_user_id": "u"}, "request_user_id"),

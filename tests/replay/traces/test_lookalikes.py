@@ -153,9 +153,9 @@ def test_a_length_beyond_all_reason_is_no_length(read):
 
 
 def test_system_text_that_is_not_read_is_named(read):
-    notes = read([{"user": "a", "contents": [USER], "config": {"system_instruction": "x"}}]).notes
+    notes = read([{"user": "a", "contents": [USER], "metadata": {"system_prompt": "x"}}]).notes
 
-    assert "Passed over for the prompt: config.system_instruction" in notes
+    assert "Passed over for the prompt: metadata.system_prompt" in notes
 
 
 def test_a_span_in_lower_case_is_skipped(read):

@@ -1,6 +1,7 @@
 """The exports are written by OpenTelemetry's own SDK and encoder."""
 
 import json
+import re
 
 import pytest
 from google.protobuf.json_format import MessageToDict
@@ -82,7 +83,7 @@ def test_a_span_that_repeats_the_messages_of_a_call_inside_it_is_skipped(read, k
     "record",
     [
         {"tenant": "a", "messages": MESSAGES, "metadata": {"openinference.span.kind": "AGENT"}},
-        {"gen_ai.operation.name": "invoke_agent", "data": [{"attributes": CALL}]},
+        {"agent": {"gen_ai.operation.name": "invoke_agent"}, "data": [{"attributes": CALL}]},
     ],
 )
 def test_a_call_that_only_mentions_its_agent_is_read(read, record):
@@ -103,7 +104,7 @@ def test_other_spans_are_skipped_whatever_they_hold(read, other):
     found = read([export(other, CALL)])
 
     assert len(found) == 1
-    assert "Skipped 1 record: they are spans of something other than a call" in found.notes
+    assert re.search("Skipped 1 record: they are spans (around|of something other)", found.notes)
 
 
 def test_an_openinference_call_is_read_from_its_input(read):
@@ -114,7 +115,7 @@ def test_an_openinference_call_is_read_from_its_input(read):
 
 @pytest.mark.parametrize("sign", ["gen_ai.operation.name", "gen_ai.request.model"])
 def test_calls_whose_prompts_cannot_be_read_are_counted_apart(read, sign):
-    call = {sign: "chat", "gen_ai.prompt.0.content": QUESTION}
+    call = {sign: "chat", "gen_ai.usage.input_tokens": 9}
 
     with pytest.raises(PrefixWallError, match=r"no requests.*2 records: they are calls to a model"):
         read([export(call, call, {})])

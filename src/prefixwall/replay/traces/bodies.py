@@ -1,23 +1,30 @@
-"""Finds the request in a logged record, and the prompts in that request."""
+"""Puts together a record's prompts, from the fields that its format declares."""
 
 import contextlib
-import json
+import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pydantic import ConfigDict, NonNegativeInt, TypeAdapter
 
-from prefixwall.replay.traces import names
-from prefixwall.replay.traces.chats import (
-    Message,
-    chat_messages,
-    chat_tools,
-    conversation_messages,
-    is_chat,
-    system_text,
+from prefixwall.replay.traces import chats, names
+from prefixwall.replay.traces.fields import (
+    SHAPES_KEPT,
+    Flat,
+    Lookup,
+    Paths,
+    Shape,
+    at,
+    broken_json,
+    decoded,
+    first_filled,
+    is_cut_short,
+    looks_like_json,
 )
+from prefixwall.replay.traces.formats import Format
+from prefixwall.replay.traces.hashes import whole_number
 from prefixwall.replay.traces.model import (
     Record,
     RecordError,
@@ -25,47 +32,30 @@ from prefixwall.replay.traces.model import (
     is_filled,
     is_null,
     plain_name,
+    plain_names,
 )
-from prefixwall.replay.traces.scopes import (
-    WRAPPER,
-    Scope,
-    broken_json,
-    decoded,
-    looks_like_json,
-    named_field,
-    scopes_of,
-)
+from prefixwall.replay.traces.recognition import named
 
-_FIELDS = (*names.CONVERSATIONS, *names.PROMPTS)
-_COLUMNS = (*(n for n in _FIELDS if n != "input"), *names.PROMPT_COLUMNS, "input")
-_ROUTE_FIELDS = ("url", "path", "endpoint", "route", "requestpath", "calltype", "type", "model")
+_CONVERSATIONS, _MESSAGES, _INPUTS, _REQUESTS = map(
+    plain_names, (names.CONVERSATIONS, names.MESSAGES, names.INPUTS, names.REQUESTS)
+)
+_TOKEN_IDS = plain_names("prompt_token_ids input_ids")
+_ROUTES = at(
+    "$ . request",
+    "url path endpoint route request_path call_type type model model_id span_kind "
+    "openinference.span.kind gen_ai.operation.name",
+)
+_NEARBY = "$ $.config . wrapper request metadata config model_parameters extra_body"
+_EMBEDDING_OPTIONS = at("$ .", "encoding_format dimensions")
 _REDACTED = re.compile(r"redacted[-_]by[-_]litel+m|[\[<*_]+redacted[\]>*_]+", re.IGNORECASE)
-_TOKEN_FIELDS = ("prompttokenids", "inputids")
-_TOKEN_IDS = re.compile(r"\[\d+(, ?\d+)*\]")
 _BATCH = TypeAdapter[list[Any]](
     list[str] | list[NonNegativeInt] | list[list[NonNegativeInt]], config=ConfigDict(strict=True)
 )
-# Langfuse's kinds of observation. What they hold reaches the model in a GENERATION, if at all.
-_NOT_GENERATIONS = (
-    "SPAN",
-    "EVENT",
-    "AGENT",
-    "TOOL",
-    "CHAIN",
-    "RETRIEVER",
-    "EVALUATOR",
-    "GUARDRAIL",
-)
-# OpenTelemetry's.
-_OUTER_OPERATIONS = ("create_agent", "invoke_agent", "invoke_workflow", "execute_tool", "retrieval")
-_NOT_TEXT_CALLS = re.compile(r"image|speech|transcription|moderation|rerank|search|mcp|video")
 _SWITCHES = {"true": True, "false": False}
-_NO_PROMPT = "their prompts are empty or were not logged"
-_NOT_STORED = f"{_NO_PROMPT} (LiteLLM needs store_prompts_in_spend_logs)"
 
 
 class Chat(NamedTuple):
-    messages: list[Message]
+    messages: list[chats.Message]
     tools: list[dict[str, Any]]
     # Further variables of the chat template.
     settings: dict[str, Any]
@@ -77,168 +67,199 @@ Content = Chat | str | list[int]
 
 @dataclass
 class Body:
-    scope: Scope
+    # The label of the object that holds the prompt.
+    request: str
     # The fields that its prompts come from.
     labels: list[str]
-    contents: list[Content] = field(default_factory=list)
-    model: str = ""
+    model: str
+    # Those of `names.OPTIONS` that it gives, by plain name.
+    options: Record
     # ShareGPT's: one record holds all the requests of a chat.
-    is_conversation: bool = False
-
-
-class _Found(NamedTuple):
-    scope: Scope
-    label: str
-    name: str
-    value: Any
+    is_conversation: bool
+    # As the record states them. 0 if it does not.
+    input_tokens: int
+    contents: list[Content] = field(default_factory=list)
+    # Fields that were not read, though their names suggest that they are part of the prompt.
+    passed_over: list[str] = field(default_factory=list)
 
 
 class NoRequestError(RecordError):
     pass
 
 
-def refuse_unserved(scopes: list[Scope]) -> None:
-    """Logs of gateways also have rows that never reached a model."""
-    record = scopes[0]
-    kind = str(record.get("type"))
-    # Other logs use most of these words, in lower case, for real requests.
-    is_observation = kind in _NOT_GENERATIONS or (
-        kind.upper() in _NOT_GENERATIONS and record.get("traceid") and record.layout.inputs
-    )
-    if is_observation or any(map(_is_outer_span, scopes)):
-        raise UnservedError("they are spans around a generation, and no calls to a model")
-    if not record.layout.is_litellm:
-        return
-    if str(record.get("cachehit")).lower() == "true":
-        raise UnservedError("LiteLLM answered them from its own cache")
-    if str(record.get("status")).lower() == "failure":
-        raise UnservedError("LiteLLM marks them as failed")
-    if _NOT_TEXT_CALLS.search(str(record.get("calltype"))):
-        raise UnservedError("their call_type is no chat, completion or embedding")
+class _Parts:
+    """The labels of what goes with a prompt, in records of one shape."""
+
+    def __init__(self, shape: Shape, kind: Format, prompt: str) -> None:
+        self.request = request = prompt.rpartition(".")[0]
+        self.systems = [label for label in shape.find(kind.systems, request) if label != prompt]
+        self.tools, self.models = shape.find(kind.tools, request), shape.find(kind.models, request)
+        self.input_tokens = [found for way in kind.input_tokens if (found := shape.find(way))]
+        self.settings = shape.find(at("$", names.SETTINGS), request)
+        self.options = shape.find(
+            at("$ $.extra_body $.config . extra_body", names.OPTIONS), request
+        )
+        self.routes = shape.find(_ROUTES, request)
+        self.embedding_options = shape.find(_EMBEDDING_OPTIONS, request)
+        self.like_prompts = shape.like(names.LIKE_A_PROMPT, _NEARBY, request)
 
 
-def _is_outer_span(scope: Scope) -> bool:
-    """An agent's span repeats the messages of the calls inside it, which would pass for hits."""
-    is_of_the_span = plain_name(scope.layout.path) in ("", "attributes")
-    return is_of_the_span and (
-        scope.get("genaioperationname") in _OUTER_OPERATIONS
-        or str(scope.get("openinferencespankind") or "LLM").upper() not in ("LLM", "EMBEDDING")
-    )
+_parts = functools.lru_cache(SHAPES_KEPT)(_Parts)
 
 
-def find_body(scopes: list[Scope], prompt_field: str | None, is_row: bool) -> Body:
+def find_body(flat: Flat, kind: Format, prompt_field: str | None, is_row: bool) -> Body:
     """`is_row` says that the record is a row of a table."""
-    scope, label, name, value = (
-        _named_prompt(scopes, prompt_field) if prompt_field else _find_prompt(scopes, is_row)
+    label, name, value = _find_prompt(flat, kind, prompt_field, is_row)
+    values, parts = flat.values, _parts(flat.shape, kind, label)
+    model = first_filled(values, parts.models)
+    counts = (sum(whole_number(values[one]) or 0 for one in way) for way in parts.input_tokens)
+    body = Body(
+        parts.request,
+        [label],
+        str(values[model]) if model else "",
+        {n: values[one] for one, n in reversed(parts.options.items()) if is_filled(values[one])},
+        name in _CONVERSATIONS,
+        max(counts, default=0),
     )
-    # The request itself, then what is around it, then what only describes it.
-    around = [scope, *(other for other in scopes if _is_around(other, scope))]
-    nearby = [*around, *(other for other in scopes if not other.may_hold_request)]
-    body = Body(scope, [label], is_conversation=name in names.CONVERSATIONS)
-    body.model = model_of(around)
-    system = _system(around, body)
-    is_cell = is_row and scope is scopes[0]
-    if name in ("input", "prompt") and system is None and (is_cell or _is_embedding(around)):
+    is_cell = is_row and not parts.request
+    # Lone text goes through the chat template, if it is an API's input or has system text.
+    is_turn = bool(parts.systems) or (
+        (name in _MESSAGES or (name in _INPUTS and not is_cell))
+        and not _is_embedding(values, parts)
+    )
+    if name in _TOKEN_IDS or (
+        name in ("input", "prompt")
+        and not parts.systems
+        and (is_cell or _is_embedding(values, parts))
+    ):
         value = _batch_in(value)
     if body.is_conversation:
-        turns = conversation_messages(value)
-        chats = [turns[:n] for n, turn in enumerate(turns, 1) if turn["role"] == "user"]
-    elif _is_objects(value) or (name in names.MESSAGES and not isinstance(value, str)):
-        chats = [chat_messages(value)]
-    elif isinstance(value, str) and _is_user_turn(name, system, around, is_row):
-        chats = [[{"role": "user", "content": value}]]
+        turns = chats.conversation_messages(value)
+        openings = [turns[:n] for n, turn in enumerate(turns, 1) if turn["role"] == "user"]
+        _add_chats(body, openings, [], values, parts)
+    elif _is_objects(value) or (name in _MESSAGES and not isinstance(value, str)):
+        items, tools = chats.split_tools(value) if isinstance(value, list) else (value, [])
+        _refuse_redacted((messages := chats.chat_messages(items))[-1]["content"])
+        _add_chats(body, [messages], tools, values, parts)
+    elif isinstance(value, str) and is_turn:
+        _refuse_redacted(value)
+        _add_chats(body, [[{"role": "user", "content": value}]], [], values, parts)
     else:
         body.contents += _raw_prompts(value, label)
-        del body.labels[1:]
-        return body
-    tools_label, tools = _first(nearby, names.TOOLS)
-    if tools := chat_tools(tools) if _is_objects(tools) else []:
-        body.labels.append(tools_label)
-    for messages in chats:
-        if not body.is_conversation:
-            _refuse_redacted(messages[-1]["content"])
-        if system and messages[0] != (opening := {"role": "system", "content": system}):
-            messages = [opening, *messages]
-        body.contents.append(Chat(messages, tools, _settings(scope)))
+    body.passed_over = [
+        one
+        for one in parts.like_prompts
+        if not any(f"{taken}.".startswith(f"{one}.") for taken in body.labels)
+        and isinstance(values[one], str | list)
+        and is_filled(decoded(values[one]))
+    ]
     return body
 
 
-def passed_over(scopes: list[Scope], body: Body) -> list[str]:
-    """Fields that were not read, though their names suggest that they are part of the prompt."""
-    return [
-        layout.label(key)
-        for layout, values, _ in scopes
-        for key in layout.like_prompts
-        if not any(f"{label}.".startswith(f"{layout.label(key)}.") for label in body.labels)
-        and isinstance(values[key], str | list)
-        and is_filled(decoded(values[key]))
-    ]
+@functools.lru_cache(SHAPES_KEPT)
+def prompt_labels(
+    shape: Shape, kind: Format, prompt_field: str | None, is_row: bool
+) -> tuple[dict[str, str], list[str]]:
+    """The fields that may be the prompt, with their plain names, and the objects around them."""
+    paths: Paths = kind.prompts + kind.columns * is_row
+    if prompt_field:
+        inside = Lookup((prompt_field,), (*names.CONVERSATIONS.split(), *names.PROMPTS.split()))
+        paths = (inside, *named(f". {names.REQUESTS} input", prompt_field))
+    found = shape.find(paths)
+    if prompt_field:
+        found = {label: plain_name(label.rpartition(".")[2]) for label in found}
+    if is_row and (last := next((one for one in found if plain_name(one) == "input"), None)):
+        # In a table, any other column is likelier to be the prompt.
+        found[last] = found.pop(last)
+    return found, shape.holders(paths)
 
 
-def _named_prompt(scopes: list[Scope], label: str) -> _Found:
-    value = named_field(scopes, label)
-    if value is None:
-        raise UnservedError(f'they have nothing in "{label}", which --prompt-field names')
-    if isinstance(inner := decoded(value, label), dict):
-        inside = scopes_of(inner, f"{label}.")
-        scopes += inside
-        return _find_prompt(inside, is_row=False)
-    name = plain_name(label.rpartition(".")[2])
-    holders = (scope for scope in scopes if any(one is value for one in scope.values.values()))
-    holder = next(holders, scopes[0])
-    return _Found(holder, label, name, inner if is_chat(inner) else value)
-
-
-def _find_prompt(scopes: list[Scope], is_row: bool) -> _Found:
-    """A wrapped request comes first: a copy of its messages outside lacks its other fields."""
-    record, unfilled = scopes[0], []
-    text: _Found | None = None
-    holders = (scope for scope in scopes if scope.may_hold_request)
-    for scope in sorted(holders, key=lambda scope: not scope.layout.is_whole_request):
-        for found in _prompt_fields(scope, _COLUMNS if is_row and scope is record else _FIELDS):
-            if not is_filled(found.value):
-                unfilled.append(found)
-            elif scope.layout.is_whole_request or is_chat(found.value):
-                return found
-            else:
-                # Beside a chat, text is a log line, a template's name or the last turn again.
-                text = text or found
+def _find_prompt(
+    flat: Flat, kind: Format, prompt_field: str | None, is_row: bool
+) -> tuple[str, str, Any]:
+    labels, holders = prompt_labels(flat.shape, kind, prompt_field, is_row)
+    if broken := next((label for label in flat.broken if label in holders), None):
+        raise broken_json(broken)
+    text = None
+    for label, name, value in _prompts(flat.values, labels):
+        if chats.is_chat(value) or plain_name(label.rpartition(".")[0]) in _REQUESTS:
+            return label, name, value
+        # Beside a chat, text is a log line, a template's name or the last turn again.
+        text = text or (label, name, value)
     if text:
         return text
-    if record.layout.is_litellm:
-        raise UnservedError(_NOT_STORED)
-    if unfilled or not all(is_filled(record.values[key]) for key in record.layout.wrappers):
-        raise UnservedError(_NO_PROMPT)
+    if prompt_field:
+        raise UnservedError(f'they have nothing in "{prompt_field}", which --prompt-field names')
+    if kind.without_prompt:
+        raise UnservedError(kind.without_prompt)
+    if any(not is_filled(decoded(flat.values[label])) for label in (*labels, *holders)):
+        raise UnservedError("their prompts are empty or were not logged")
     raise NoRequestError(
         'no request found. A record needs "hash_ids", "messages", "prompt", "input" or '
         '"conversations", or a field named with --prompt-field'
     )
 
 
-def _prompt_fields(scope: Scope, wanted: Iterable[str]) -> Iterator[_Found]:
-    for name in wanted:
-        if (key := scope.layout.keys.get(name)) is None:
-            continue
-        label, value = scope.layout.label(key), scope.values[key]
-        inner = decoded(value)
-        if name in names.MESSAGES and looks_like_json(inner):
+def _prompts(values: Record, labels: dict[str, str]) -> Iterator[tuple[str, str, Any]]:
+    for label, name in labels.items():
+        inner = decoded(value := values[label])
+        if looks_like_json(inner) and (
+            name in _MESSAGES or (name in _INPUTS and is_cut_short(inner))
+        ):
             raise broken_json(label)
-        if is_chat(inner) or not inner or name in (*names.MESSAGES, "conversations"):
-            yield _Found(scope, label, name, inner)
-        elif name in _TOKEN_FIELDS and isinstance(value, str) and _TOKEN_IDS.fullmatch(value):
-            yield _Found(scope, label, name, json.loads(value))
+        if not is_filled(inner):
+            continue
+        if chats.is_chat(inner) or name in _MESSAGES or name == "conversations":
+            yield label, name, inner
+        elif (texts := chats.listed_texts(inner)) is not inner:
+            yield label, name, texts
         # The Responses API has a "conversation" and a "prompt" that only name stored ones.
         elif name != "conversation" and not isinstance(value, dict):
-            is_object = name in names.INPUTS and isinstance(inner, dict)
-            if not (is_object and _is_request(inner, scope)):
-                yield _Found(scope, label, name, value)
+            yield label, name, value
 
 
-def _is_request(given: Record, holder: Scope) -> bool:
-    """Of JSON in the text of an `input`. In a body as the API took it, that is mostly a user's."""
-    if holder.layout.is_whole_request:
-        return "messages" in given
-    return any(scope.layout.prompts for scope in scopes_of(given))
+def _add_chats(
+    body: Body,
+    turns: list[list[chats.Message]],
+    tools: list[dict[str, Any]],
+    values: Record,
+    parts: _Parts,
+) -> None:
+    system = ""
+    if label := first_filled(values, parts.systems):
+        body.labels.append(label)
+        blocks = decoded(values[label])
+        system = chats.system_text(blocks if chats.are_parts(blocks) else values[label])
+    for label in parts.tools:
+        if not tools and (tools := chats.chat_tools(decoded(values[label]))):
+            body.labels.append(label)
+    for messages in turns:
+        # Some logs have the system text in both places, with its blocks joined differently.
+        opening = messages[0]["content"] if messages[0]["role"] == "system" else ""
+        if system and opening.replace("\n", "") != system.replace("\n", ""):
+            messages = [{"role": "system", "content": system}, *messages]
+        body.contents.append(Chat(messages, tools, _settings(values, parts)))
+
+
+def _settings(values: Record, parts: _Parts) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for label, name in parts.settings.items():
+        value = decoded(values[label])
+        if name == "chattemplatekwargs":
+            settings |= value if isinstance(value, dict) else {}
+        elif not is_null(value):
+            settings[label.rpartition(".")[2]] = _SWITCHES.get(str(value).lower(), value)
+    return settings
+
+
+def _is_objects(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(one, dict) for one in value)
+
+
+def _is_embedding(values: Record, parts: _Parts) -> bool:
+    return bool(first_filled(values, parts.embedding_options)) or any(
+        "embed" in str(values[label]).lower() for label in parts.routes
+    )
 
 
 def _batch_in(value: Any) -> Any:
@@ -247,61 +268,6 @@ def _batch_in(value: Any) -> Any:
         with contextlib.suppress(ValueError):
             return _BATCH.validate_json(value) or value
     return value
-
-
-def model_of(scopes: list[Scope]) -> str:
-    return str(_first(scopes, names.MODELS)[1] or "")
-
-
-def _is_objects(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(one, dict) for one in value)
-
-
-def _is_around(outer: Scope, inner: Scope) -> bool:
-    path = outer.layout.path
-    return outer is not inner and (path == WRAPPER or inner.layout.path.startswith(path))
-
-
-def _first(scopes: list[Scope], wanted: tuple[str, ...]) -> tuple[str, Any]:
-    for layout, values, _ in scopes:
-        for key in layout.among(wanted):
-            if is_filled(value := decoded(values[key])):
-                return layout.label(key), value
-    return "", None
-
-
-def _system(around: list[Scope], body: Body) -> str | None:
-    """None if there is no such field, and empty if the field is."""
-    found = None
-    for scope in around:
-        for key in scope.layout.among(names.SYSTEMS):
-            label, value = scope.layout.label(key), scope.values[key]
-            # Outside the request, a bare "system" as often names a service.
-            if label == body.labels[0] or (scope is not body.scope and key == "system"):
-                continue
-            found = ""
-            if is_filled(value):
-                body.labels.append(label)
-                blocks = decoded(value)
-                return system_text(blocks if is_chat(blocks) or is_chat([blocks]) else value)
-    return found
-
-
-def _is_user_turn(name: str, system: str | None, around: list[Scope], is_row: bool) -> bool:
-    """Whether lone text goes through the chat template."""
-    if system is not None:
-        return True
-    is_api_input = name in names.INPUTS and not (is_row and len(around) == 1)
-    return (name in names.MESSAGES or is_api_input) and not _is_embedding(around)
-
-
-def _is_embedding(around: list[Scope]) -> bool:
-    return any(
-        scope.get("encodingformat")
-        or scope.get("dimensions")
-        or any("embed" in str(scope.get(name)).lower() for name in _ROUTE_FIELDS)
-        for scope in around
-    )
 
 
 def _raw_prompts(value: object, label: str) -> list[Content]:
@@ -313,20 +279,6 @@ def _raw_prompts(value: object, label: str) -> list[Content]:
         elif not isinstance(prompt, list) or not set(map(type, prompt)) <= {int}:
             raise RecordError(f'"{label}" must be text or a list of token ids')
     return prompts
-
-
-def _settings(scope: Scope) -> dict[str, Any]:
-    given = decoded(scope.get("chattemplatekwargs"))
-    settings = dict(given) if isinstance(given, dict) else {}
-    for name in (
-        "reasoning_effort",
-        "documents",
-        "add_generation_prompt",
-        "continue_final_message",
-    ):
-        if not is_null(value := scope.values.get(name)):
-            settings[name] = _SWITCHES.get(str(value).lower(), decoded(value))
-    return settings
 
 
 def _refuse_redacted(text: str) -> None:

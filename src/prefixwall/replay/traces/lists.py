@@ -1,5 +1,7 @@
 """Finds the list of records in a wrapper such as `{"data": [...]}`, whatever it is called."""
 
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -7,17 +9,27 @@ import ijson
 import pydantic_core
 
 from prefixwall.replay.traces import names
-from prefixwall.replay.traces.model import Record, RecordError, plain_name
+from prefixwall.replay.traces.fields import ENVELOPES
+from prefixwall.replay.traces.model import Record, RecordError, plain_name, plain_names
 
-_REQUEST_FIELDS = frozenset((names.HASHES, *names.CONVERSATIONS, *names.PROMPTS))
-_RECORD_FIELDS = _REQUEST_FIELDS | {*names.WRAPPERS, *names.LITELLM}
+_REQUEST_FIELDS = frozenset(
+    plain_names(f"hash_ids {names.CONVERSATIONS} {names.MESSAGES} {names.PROMPTS} {names.INPUTS}")
+)
+_RECORD_FIELDS = _REQUEST_FIELDS.union(
+    plain_names(f"{names.REQUESTS} {ENVELOPES} req call_type observations")
+)
 # A wrapper with one of these is read whole, since its records need them.
 _INHERITED_FIELDS = _REQUEST_FIELDS.union(
-    names.SYSTEMS, names.MODELS, names.TOOLS, *names.SENDERS.values()
+    *map(plain_names, ("system trace", names.SYSTEMS, names.MODELS, names.TOOLS)),
+    *map(plain_names, names.SENDERS.values()),
 )
-_NO_RECORDS_INSIDE = _REQUEST_FIELDS | {*names.TOOLS, *names.ANNEXES, "output", "choices"}
+_NO_RECORDS_INSIDE = _REQUEST_FIELDS.union(
+    plain_names(f"{names.ANNEXES} tools tool_config config output choices scores")
+)
 _USUAL_NAMES = ("data", "items", "results", "records", "rows", "logs", "requests")
 _DEEPEST = 3
+
+_Path = tuple[str, ...]
 
 
 def inner_records(wrapper: Record) -> list[Any] | None:
@@ -33,7 +45,10 @@ def streamable_list(head: bytes) -> str | None:
     except ValueError:
         return None
     paths = [path for path, items in _lists(start) if any(map(_is_record, items))]
-    return paths[0] if len(paths) == 1 and not _inherited_field(start) else None
+    if len(paths) != 1:
+        return None
+    holders = itertools.accumulate(paths[0][:-1], operator.getitem, initial=start)
+    return None if any(map(_inherited_field, holders)) else ".".join(paths[0])
 
 
 def streamed_items(stream: IO[bytes], path: str) -> Iterator[object]:
@@ -58,7 +73,7 @@ def _refuse_leftovers(rest: Record) -> None:
         raise RecordError("a second list of records in a large wrapper. Write one on each line")
 
 
-def _lists(wrapper: Record, path: tuple[str, ...] = ()) -> Iterator[tuple[str, list[Any]]]:
+def _lists(wrapper: Record, path: _Path = ()) -> Iterator[tuple[_Path, list[Any]]]:
     for key, value in wrapper.items():
         if (name := plain_name(key)) in _NO_RECORDS_INSIDE:
             continue
@@ -66,7 +81,7 @@ def _lists(wrapper: Record, path: tuple[str, ...] = ()) -> Iterator[tuple[str, l
         if isinstance(value, dict) and len(path) + 1 < _DEEPEST:
             yield from _lists(value, (*path, key))
         elif isinstance(value, list) and (is_usual or any(map(_is_record, value))):
-            yield ".".join((*path, key)), value
+            yield (*path, key), value
 
 
 def _inherited_field(wrapper: Record) -> str | None:

@@ -1,5 +1,6 @@
 """What the readers of all formats have in common."""
 
+import functools
 import hashlib
 import math
 import re
@@ -50,9 +51,14 @@ def requester_of(tenant: str, namespace: str = "", sharing: Sharing = Sharing.FU
     )
 
 
+@functools.lru_cache(4096)
 def plain_name(name: str) -> str:
     """The same for `user_id`, `userId` and `User ID`."""
     return _PUNCTUATION.sub("", name).lower()
+
+
+def plain_names(spelt: str) -> tuple[str, ...]:
+    return tuple(map(plain_name, spelt.split()))
 
 
 def is_null(value: object) -> bool:

@@ -1,45 +1,49 @@
 """Turns records into requests, and keeps what there is to say about how it read them."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from prefixwall.core.rule import Action, Sharing
 from prefixwall.replay.requests import Prompt, Request, Sender
-from prefixwall.replay.traces import names
-from prefixwall.replay.traces.bodies import (
-    Body,
-    NoRequestError,
-    find_body,
-    model_of,
-    passed_over,
-    refuse_unserved,
-)
-from prefixwall.replay.traces.hashes import blocks_of, hash_prompt
+from prefixwall.replay.traces import formats, hashes
+from prefixwall.replay.traces.bodies import Body, NoRequestError, find_body, prompt_labels
+from prefixwall.replay.traces.fields import SHAPES_KEPT, Flat, Shape, at, decoded, first_filled
+from prefixwall.replay.traces.formats import FORMATS, PLAIN, Format
 from prefixwall.replay.traces.lists import inner_records
 from prefixwall.replay.traces.model import (
+    Record,
     RecordError,
     UnservedError,
     counted,
     is_null,
-    plain_name,
     with_counts,
 )
 from prefixwall.replay.traces.odd_records import OddRecords
-from prefixwall.replay.traces.otlp import EXPORT_FIELDS, spans_of
+from prefixwall.replay.traces.otlp import spans_of
+from prefixwall.replay.traces.recognition import (
+    flattener,
+    format_of,
+    named,
+    names_no_tenant,
+    reason_to_skip,
+)
 from prefixwall.replay.traces.rendering import Draft, Renderer
-from prefixwall.replay.traces.scopes import WRAPPER, Layout, Scope, scopes_of
 from prefixwall.replay.traces.senders import NO_FIELD, Senders
 from prefixwall.replay.traces.times import Times
 
 _MOST_NAMES_KEPT = 100
+_ITEM = "item {} of its list"
 _TRUNCATED = (
     "(litellm_truncated",
     "...truncated by litellm",
     "...[truncated]",
     "<truncated due to",
 )
-_NO_PARENT = ("-1", "None")
+# In 2001. Smaller times count from the trace's start.
+_FIRST_DATE = 10**9
+# Another tokenizer or template explains a smaller gap between our count and a record's.
+_FAR_FEWER_SHARE, _FAR_FEWER_TOKENS = 2 / 3, 32
 
 
 class Pending(NamedTuple):
@@ -48,6 +52,21 @@ class Pending(NamedTuple):
     sender: Sender
     draft: Draft
     seconds: float | None
+    # 0 if its record states none.
+    stated_tokens: int
+
+
+class _TokenCounts:
+    def __init__(self) -> None:
+        self.records = self.stated = self.rendered = 0
+
+    def add(self, stated: int, rendered: int) -> None:
+        self.records += 1
+        self.stated += stated
+        self.rendered += rendered
+
+    def __str__(self) -> str:
+        return f"{self.rendered:,} of the {self.stated:,} stated in {counted(self.records)}"
 
 
 class Reading:
@@ -66,14 +85,15 @@ class Reading:
     ) -> None:
         self.model, self.infer_sessions = model, infer_sessions
         self.tenant_field, self.prompt_field = tenant_field, prompt_field
-        self.needs_tenant = not infer_sessions and tenant_field != NO_FIELD
+        self._flatten = flattener(tenant_field, time_field, prompt_field, user_field).flatten
         self._renderer = Renderer(model, block_size)
         self._senders = Senders(tenant_field, user_field, infer_sessions)
         self._times = Times(time_field, time_unit)
+        self._formats, self._skipped = Counter[str](), Counter[str]()
         self._prompt_fields, self._passed_over = Counter[str](), Counter[str]()
-        self._skipped = Counter[str]()
-        self.odd = OddRecords()
+        self._compared, self._far_fewer = _TokenCounts(), _TokenCounts()
         self._models: set[str] = set()
+        self.odd = OddRecords()
         # The paths of the lists that were streamed out of large wrappers.
         self.streamed_lists: set[str] = set()
         self.files = self._truncated = self._continued = self._conversations = 0
@@ -88,6 +108,7 @@ class Reading:
 
     def notes(self) -> list[str]:
         return [
+            *([f"Format: {with_counts(self._formats)}."] if self._formats else []),
             *([f"Records: from {self.files:,} files."] if self.files > 1 else []),
             *(f'Records: only the list "{path}" was read.' for path in sorted(self.streamed_lists)),
             *self._senders.notes(),
@@ -101,58 +122,56 @@ class Reading:
     def prompts(self, body: Mapping[str, Any]) -> list[Prompt]:
         """Of one request body from outside the trace. Raises `RecordError` if it has none."""
         try:
-            found = find_body(scopes_of(dict(body)), None, is_row=False)
+            found = find_body(self._flatten(dict(body)), PLAIN, None, is_row=False)
         except UnservedError:
             raise RecordError("the prompt is empty") from None
-        return list(self._renderer.finish(self._drafts(found)))
+        return list(self._renderer.finish(self._drafts(found, None)))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._renderer.decode(tokens)
 
     def is_header(self, columns: Sequence[str]) -> bool:
         """Whether rows under these names can be read. Raises `RecordError` if a name repeats."""
-        layout, plain = Layout("", columns, False), set(map(plain_name, columns))
-
-        def has(field: str) -> bool:
-            return not plain.isdisjoint((plain_name(field), plain_name(field.partition(".")[0])))
-
-        prompts = layout.among(
-            (names.HASHES, *names.CONVERSATIONS, *names.PROMPTS, *names.PROMPT_COLUMNS)
-        )
-        has_prompt = has(self.prompt_field) if self.prompt_field else prompts or layout.wrappers
-        may_hold_tenant = (layout.wrappers or layout.annexes) and sum(map(bool, columns)) > 1
-        senders = layout.senders or layout.among(("parentchatid", *names.CONVERSATIONS))
-        has_tenant = has(self.tenant_field) if self.tenant_field else senders
-        if not (has_prompt and (has_tenant or may_hold_tenant or not self.needs_tenant)):
+        shape = self._flatten(dict.fromkeys(columns)).shape
+        prompts, tenants = [], []
+        for kind in FORMATS:
+            labels, holders = prompt_labels(shape, kind, self.prompt_field, True)
+            prompts += [*labels, *holders, *shape.find(kind.hashes)]
+            senders = self._senders.fields(shape, kind, "")
+            tenants += senders.tenants if self.tenant_field else senders.candidates
+        if sum(map(bool, columns)) > 1:
+            tenants += shape.holders(PLAIN.tenants + named(".", self.tenant_field or ""))
+        is_optional = self.infer_sessions or self.tenant_field == NO_FIELD or names_no_tenant(shape)
+        if not prompts or not (tenants or is_optional):
             return False
-        for column in (*prompts, *(field.key for field in (*layout.senders, *layout.times))):
-            if columns.count(column) > 1:
-                raise RecordError(f'two columns are called "{column}". Rename one')
+        times = self._times.fields(shape, ".", "").known
+        for label in (*prompts, *tenants, *shape.find(PLAIN.systems), *(t.label for t in times)):
+            if columns.count(label) > 1:
+                raise RecordError(f'two columns are called "{label}". Rename one')
         return True
 
-    def requests_of(
-        self, record: object, is_row: bool, outer: Sequence[Scope] = ()
-    ) -> Sequence[Request | Pending]:
+    def requests_of(self, record: object, is_row: bool) -> Sequence[Request | Pending]:
         if not isinstance(record, dict):
             raise RecordError("not a JSON object. Write one request on each line")
-        if not EXPORT_FIELDS.isdisjoint(record):
-            return self._of_export(record, outer)
-        scopes = scopes_of(record)
-        scopes += outer
-        for scope in scopes:
-            if (
-                (key := scope.layout.hashes)
-                and not is_null(scope.values[key])
-                and not self.prompt_field
-            ):
-                return (self._of_hashes(scopes, scope, key),)
+        if "resourceSpans" in record:
+            return self._of_items(spans_of(record), "span {}", {})
+        flat = self._flatten(record)
+        kind = format_of(flat, with_hashes=not self.prompt_field)
+        if kind.hashes:
+            return (self._of_hashes(flat, kind),)
+        if kind.items:
+            lists = (decoded(flat.values[label]) for label in flat.shape.find(kind.items))
+            listed = next(one for one in lists if one and isinstance(one, list))
+            return self._of_items(listed, _ITEM, record)
         try:
-            refuse_unserved(scopes)
-            return self._of_text(scopes, find_body(scopes, self.prompt_field, is_row))
+            if reason := reason_to_skip(flat, kind):
+                raise UnservedError(reason)
+            return self._of_text(flat, kind, find_body(flat, kind, self.prompt_field, is_row))
         except (NoRequestError, UnservedError) as error:
-            may_wrap = not (outer or scopes[0].layout.is_litellm or scopes[0].layout.prompts)
-            if may_wrap and (listed := inner_records(record)) is not None:
-                return self._of_list(listed, record)
+            is_request = prompt_labels(flat.shape, kind, None, is_row)[0]
+            may_wrap = kind is PLAIN and not is_request and "wrapper" not in record
+            if may_wrap and (items := inner_records(record)) is not None:
+                return self._of_items(items, _ITEM, record)
             if isinstance(error, NoRequestError):
                 raise
             self._skipped[str(error)] += 1
@@ -161,9 +180,13 @@ class Reading:
     def finish(self, waiting: Sequence[Request | Pending]) -> Iterator[Request]:
         prompts = self._renderer.finish([one.draft for one in waiting if isinstance(one, Pending)])
         for one in waiting:
-            yield (
-                Request(one.sender, next(prompts), one.seconds) if isinstance(one, Pending) else one
-            )
+            if isinstance(one, Request):
+                yield one
+                continue
+            prompt = next(prompts)
+            if one.stated_tokens:
+                self._compare(one.stated_tokens, prompt.tokens or 0)
+            yield Request(one.sender, prompt, one.seconds)
 
     def check_whole(self) -> None:
         """What can only be said once every record has been read."""
@@ -172,82 +195,75 @@ class Reading:
         self._times.check_named_field()
         self._senders.check_user_field()
 
-    def _of_list(self, items: list[Any], wrapper: dict[str, Any]) -> list[Request | Pending]:
+    def _of_items(self, items: list[Any], place: str, wrapper: Record) -> list[Request | Pending]:
         """What the wrapper says, such as a tenant, holds for each item that does not say it."""
-        outer = [scopes_of(wrapper, WRAPPER)[0]._replace(may_hold_request=False)]
         requests: list[Request | Pending] = []
         for number, item in enumerate(items, 1):
             try:
-                requests += self.requests_of(item, False, outer)
+                if isinstance(item, RecordError):
+                    raise item
+                inherits = wrapper and isinstance(item, dict)
+                requests += self.requests_of(
+                    item | {"wrapper": wrapper} if inherits else item, False
+                )
             except RecordError as error:
-                self.odd.skip(error, f"item {number} of its list")
+                self.odd.skip(error, place.format(number))
         return requests
 
-    def _of_export(self, export: dict[str, Any], outer: Sequence[Scope]) -> list[Request | Pending]:
-        requests: list[Request | Pending] = []
-        if "resourceSpans" not in export:
-            self._skipped["they are OTLP metrics or logs, and only spans are read"] += 1
-        for number, span in enumerate(spans_of(export), 1):
-            if reason := span.reason_to_skip(is_prompt_named=bool(self.prompt_field)):
-                self._skipped[reason] += 1
-                continue
-            resource = scopes_of(span.resource, "resource.attributes.")[0]
-            try:
-                requests += self.requests_of(span.record, False, [resource, *outer])
-            except RecordError as error:
-                self.odd.skip(error, f"span {number}")
-        return requests
-
-    def _of_hashes(self, scopes: list[Scope], scope: Scope, key: str) -> Request:
-        self._prompt_fields[scope.layout.path + key] += 1
-        keys = scope.layout.keys
-        # Qwen Bailian links each turn to the one before, names no users, and counts in seconds.
-        is_linked = "parentchatid" in keys and "chatid" in keys
-        tenant, user = self._senders.find(scopes, optional=is_linked)
+    def _of_hashes(self, flat: Flat, kind: Format) -> Request:
+        values = flat.values
+        ids, labels = _hash_labels(flat.shape, kind)
+        label = ids[0] if len(ids) == 1 else first_filled(values, ids) or ids[0]
+        details = {name: values[one] for one, name in labels if not is_null(values[one])}
+        found = self._senders.find(flat, kind, "", kind.is_anonymous)
         sender = (
-            _traced_sender(scope, tenant, user)
-            if "sharing" in keys or "namespace" in keys
-            else Sender(tenant, user)
+            hashes.traced_sender(details, found.tenant, found.user)
+            if kind is formats.SHADOW_TRACE
+            else Sender(found.tenant, found.user)
         )
-        prompt = hash_prompt(scope, scope.values[key], is_linked)
-        if model := model_of([scope]):
-            prompt = prompt._replace(model=model)
-        self._count_model(model)
-        if not is_linked:
-            return Request(sender, prompt, self._times.find(scopes))
-        if tenant is None and not self.infer_sessions:
-            self._senders.count_session()
-        turn, parent = (
-            str(scope.get(name)).removesuffix(".0") for name in ("chatid", "parentchatid")
-        )
-        seconds = self._times.find(scopes, "s")
-        return Request(sender, prompt, seconds, turn, None if parent in _NO_PARENT else parent)
+        prompt = hashes.hash_prompt(details, values[label], kind is formats.BAILIAN)
+        seconds = self._times.find(flat, kind.time_places, "", kind.time_unit)
+        self._senders.count(found, values)
+        self._prompt_fields[label] += 1
+        self._count(kind, prompt.model)
+        if kind is formats.BAILIAN:
+            return Request(sender, prompt, seconds, *hashes.linked_turns(details))
+        return Request(sender, prompt, seconds)
 
-    def _of_text(self, scopes: list[Scope], body: Body) -> list[Pending]:
-        tenant, user = self._senders.find(scopes, optional=body.is_conversation)
+    def _of_text(self, flat: Flat, kind: Format, body: Body) -> list[Pending]:
+        found = self._senders.find(flat, kind, body.request, body.is_conversation)
+        seconds = self._times.find(flat, kind.time_places, body.request, kind.time_unit)
+        drafts = self._drafts(body, seconds if seconds and seconds >= _FIRST_DATE else None)
+        self._senders.count(found, flat.values)
+        tenant = found.tenant
         if tenant is None and not self.infer_sessions:
             # ShareGPT names no users, so each chat is a tenant.
             self._conversations += 1
-            self._senders.count_session()
-            tenant = str(scopes[0].get("id") or f"conversation {self._conversations}")
-        salts = (scope.get("cachesalt") for scope in (body.scope, *scopes))
-        sender = Sender(tenant, user, str(next(filter(None, salts), "")))
-        seconds, drafts = self._times.find(scopes), self._drafts(body)
+            own_id = first_filled(flat.values, flat.shape.find(at(".", "id")))
+            tenant = str(flat.values[own_id]) if own_id else f"conversation {self._conversations}"
         self._prompt_fields.update(body.labels)
         if len(self._passed_over) < _MOST_NAMES_KEPT:
-            self._passed_over.update(passed_over(scopes, body))
-        self._count_model(body.model)
-        self._continued += bool(body.scope.get("previousresponseid"))
+            self._passed_over.update(body.passed_over)
+        self._count(kind, body.model)
+        self._continued += "previousresponseid" in body.options or "cachedcontent" in body.options
         self._truncated += any(_is_truncated(draft.source) for draft in drafts)
-        return [Pending(sender, draft, seconds) for draft in drafts]
+        sender = Sender(tenant, found.user, str(body.options.get("cachesalt", "")))
+        stated = body.input_tokens if len(drafts) == 1 else 0
+        return [Pending(sender, draft, seconds, stated) for draft in drafts]
 
-    def _count_model(self, model: str) -> None:
+    def _count(self, kind: Format, model: str) -> None:
+        self._formats[kind.name] += 1
         if len(self._models) < _MOST_NAMES_KEPT:
             self._models.add(model)
 
-    def _drafts(self, body: Body) -> list[Draft]:
-        cache_key = body.scope.get("promptcachekey")
-        return [self._renderer.draft(one, body.model, cache_key) for one in body.contents]
+    def _drafts(self, body: Body, date: float | None) -> list[Draft]:
+        key = body.options.get("promptcachekey")
+        return [self._renderer.draft(one, body.model, key, seconds=date) for one in body.contents]
+
+    def _compare(self, stated: int, rendered: int) -> None:
+        self._compared.add(stated, rendered)
+        if rendered < min(stated * _FAR_FEWER_SHARE, stated - _FAR_FEWER_TOKENS):
+            self._far_fewer.add(stated, rendered)
 
     def _prompt_notes(self) -> Iterator[str]:
         if self._prompt_fields:
@@ -256,6 +272,15 @@ class Reading:
             yield (
                 f"Passed over for the prompt: {with_counts(self._passed_over)}. Choose with "
                 "--prompt-field, and call system text system_prompt."
+            )
+        if self._compared.records:
+            yield f"Input tokens: we rendered {self._compared}."
+        if self._far_fewer.records:
+            yield (
+                f"Warning: we see far fewer input tokens than the log states: {self._far_fewer}. "
+                "The figures are of shorter prompts than were served. Check that the export has "
+                "the system text and tools, and that --model is the model that served them. "
+                "Images and files count as a few tokens here."
             )
         if len(self._models) > 1:
             many = " or more" * (len(self._models) == _MOST_NAMES_KEPT)
@@ -268,8 +293,8 @@ class Reading:
             )
         if self._continued:
             yield (
-                f"The earlier turns of {counted(self._continued)} with a previous_response_id are "
-                "not in the log, so their reuse is missing."
+                f"The earlier turns of {counted(self._continued)} with a previous_response_id or "
+                "cachedContent are not in the log, so their reuse is missing."
             )
 
     def _skip_notes(self) -> Iterator[str]:
@@ -277,28 +302,12 @@ class Reading:
             yield f"Skipped {counted(count)}: {reason}."
 
 
-def _traced_sender(scope: Scope, tenant: str | None, user: str) -> Sender:
-    namespace = str(scope.get("namespace") or "")
-    level = str(scope.get("sharing") or "").lower()
-    is_guest = (
-        str(scope.get("guest")).lower() == "true"
-        if "guest" in scope.layout.keys
-        else level == Sharing.READ
-    )
-    if level in (Action.PUBLISH, Action.UNPUBLISH):
-        return Sender(tenant, user, "", namespace, Sharing.READ, Action(level), is_guest=is_guest)
-    try:
-        sender = Sender(
-            tenant, user, "", namespace, Sharing(level) if level else None, is_guest=is_guest
-        )
-    except ValueError:
-        raise RecordError('"sharing" must be "full", "read" or "none"') from None
-    if not (common := str(scope.get("common") or "")):
-        return sender
-    # A common stretch is a named user's preamble, or else an entry for the tenant.
-    if (blocks := blocks_of(scope, "common") or 0) == blocks_of(scope, "preamble"):
-        return sender._replace(common=common, user=namespace)
-    return sender._replace(common=common, tenant_blocks=blocks)
+@functools.lru_cache(SHAPES_KEPT)
+def _hash_labels(shape: Shape, kind: Format) -> tuple[list[str], list[tuple[str, str]]]:
+    """Those of the hashes; and of the details, with their names, the likeliest last."""
+    models = dict.fromkeys(shape.find(kind.models), "model")
+    details = shape.find(at(".", hashes.DETAILS)) | models
+    return list(shape.find(kind.hashes)), list(reversed(details.items()))
 
 
 def _is_truncated(source: str | bytes) -> bool:

@@ -1,86 +1,106 @@
 """Chooses the fields that name a record's tenant and end user, and keeps count of the choices."""
 
+import functools
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from prefixwall.http.claude_code import without_session
+from prefixwall.replay.traces import names
+from prefixwall.replay.traces.fields import SHAPES_KEPT, Flat, Shape, at
+from prefixwall.replay.traces.formats import Format
 from prefixwall.replay.traces.model import (
+    Record,
     RecordError,
     counted,
     is_null,
     name_to_id,
     plain_name,
+    plain_names,
     with_counts,
 )
-from prefixwall.replay.traces.names import END_USERS, Level
-from prefixwall.replay.traces.scopes import Scope, SenderField, named_field
+from prefixwall.replay.traces.recognition import named
 
 # As a flag's value.
 NO_FIELD = "none"
 
+_KINDS = {name: kind for kind, spelt in names.SENDERS.items() for name in plain_names(spelt)}
+_USER_NAMES = plain_names(f"{names.USER} {names.END_USER} x-prefixwall-user")
 _CREDENTIAL = re.compile(r"key|.*((api|access|secret|virtual)key|token|authorization)")
+# Its last step names one session of the role.
+_ASSUMED_ROLE = re.compile(r"((?:arn:.*:)?assumed-role/[^/]+)/.*")
 _MOST_VALUES_COUNTED = 1000
 _MOST_FIELDS_COUNTED = 50
 _SHORTEST_CLAUDE_CODE_ID = 100
 
 
+class SenderFields(NamedTuple):
+    """The labels in records of one shape."""
+
+    # Each with the kind of name that it holds.
+    tenants: dict[str, str]
+    # All of the first group that a record fills name its user together.
+    users: list[list[str]]
+    # For the notes: these could have named the tenant.
+    candidates: list[str]
+
+
+class Named(NamedTuple):
+    tenant: str | None
+    user: str
+    tenant_label: str
+    user_labels: list[str]
+    fields: SenderFields
+
+
 class Senders:
     def __init__(self, field: str | None, user_field: str | None, infer_sessions: bool) -> None:
         self._field, self._user_field, self._infer_sessions = field, user_field, infer_sessions
-        self._plain_user_field = plain_name(user_field or "")
         self.taken, self._taken_for_user = Counter[str](), Counter[str]()
         self._sessions = 0
         self._values = defaultdict[str, set[int]](set)
-        self._level_of_number: dict[str, Level] = {}
+        self._kind_of_number: dict[str, str] = {}
+        self.fields = functools.lru_cache(SHAPES_KEPT)(self._fields)
 
-    def find(self, scopes: list[Scope], optional: bool = False) -> tuple[str | None, str]:
-        """The tenant, and the end user."""
-        best: SenderField | None = None
-        name = ""
-        users: list[tuple[tuple[int, int], str, str]] = []
-        for layout, values, _ in scopes:
-            for field in layout.senders:
-                if not (value := _name(values[field.key])) or self._is_user_field(field):
-                    continue
-                self._count_value(field.label, value)
-                if best is None or field.rank < best.rank:
-                    best, name = field, value
-                if field.end_user_rank:
-                    users.append((field.end_user_rank, field.label, value))
-        tenant: str | None = None
-        label = ""
-        if self._infer_sessions:
+    def find(self, flat: Flat, kind: Format, request: str, optional: bool) -> Named:
+        """Counts nothing, since the record may yet prove odd."""
+        values, fields = flat.values, self.fields(flat.shape, kind, request)
+        for label in fields.tenants:
+            if name := _name(values[label]):
+                tenant: str | None = self._tenant(name, fields.tenants[label])
+                break
+        else:
+            label = name = ""
+            tenant = self._without_tenant(optional)
+        for group in fields.users:
+            users = {one: user for one in group if (user := _name(values[one]))}
+            if name in users.values() and plain_name(label).endswith(_USER_NAMES):
+                # A user who stands for the tenant is not also its user, in whichever field.
+                users = {one: user for one, user in users.items() if user != name}
+            if users:
+                # As `http.bodies.end_user` names it.
+                distinct = sorted(set(users.values()))
+                user = json.dumps(distinct) if len(distinct) > 1 else distinct[0]
+                return Named(tenant, user, label, list(users), fields)
+        return Named(tenant, "", label, [], fields)
+
+    def count(self, found: Named, values: Record) -> None:
+        if found.tenant_label:
+            self.taken[found.tenant_label] += 1
+        elif found.tenant is None:
             self._sessions += 1
-        elif self._field == NO_FIELD:
-            tenant = "all"
-        elif self._field:
-            label, name = self._field, _name(named_field(scopes, self._field))
-            if not name:
-                raise _no_tenant(f'"{label}"')
-            tenant = _key_name(name) if _CREDENTIAL.fullmatch(plain_name(label)) else name
-        elif best and best.rank[0] is not Level.UNSURE:
-            label, tenant = best.label, self._at_level(name, best.rank[0])
-        elif not optional:
-            raise _no_tenant("tenant, team_id, org_id, user_id, user, api_key, session_id and kin")
-        if label:
-            self.taken[label] += 1
-        if self._user_field:
-            named = self._user_field != NO_FIELD and _name(named_field(scopes, self._user_field))
-            users, label = [((0, 0), self._user_field, named)] if named else [], ""
-        for _rank, user_label, user in sorted(users):
-            # A user who stands for the tenant is not also its user, in whichever field.
-            if user != name or not plain_name(label).endswith(END_USERS):
-                self._taken_for_user[user_label] += 1
-                return tenant, user
-        return tenant, ""
+        for label in found.user_labels:
+            self._taken_for_user[label] += 1
+        for label in found.fields.candidates:
+            is_taken = label == found.tenant_label or label in found.user_labels
+            if not is_taken and (name := _name(values[label])):
+                self._count_value(label, name)
 
     def check_user_field(self) -> None:
         if self._user_field not in (None, NO_FIELD) and not self._taken_for_user:
             raise RecordError(f'no record has "{self._user_field}". Correct --user-field')
-
-    def count_session(self) -> None:
-        self._sessions += 1
 
     def notes(self) -> Iterator[str]:
         if self._field == NO_FIELD and not self._infer_sessions:
@@ -95,22 +115,57 @@ class Senders:
                 "No one field names the tenant in every record, so one customer may count as "
                 "several tenants."
             )
-        taken = set(map(plain_name, self.taken + self._taken_for_user))
-        if others := [label for label in self._values if plain_name(label) not in taken]:
+        taken = self.taken + self._taken_for_user
+        if others := [label for label in self._values if label not in taken]:
             fields = ", ".join(f"{label} ({self._spread(label)})" for label in others)
             yield f"Passed over for the tenant: {fields}. Choose with --tenant-field."
 
-    def _is_user_field(self, field: SenderField) -> bool:
-        wanted = self._plain_user_field
-        return bool(wanted) and wanted in (plain_name(field.label), plain_name(field.key))
+    def _fields(self, shape: Shape, kind: Format, request: str) -> SenderFields:
+        def find_named(field: str) -> list[str]:
+            return [] if field == NO_FIELD else list(shape.find(named(kind.places, field), request))
 
-    def _at_level(self, name: str, level: Level) -> str:
-        if level is Level.KEY:
-            return _key_name(name)
+        tenants = {
+            label: _KINDS.get(name, "") for label, name in shape.find(kind.tenants, request).items()
+        }
+        known = shape.find(at(kind.places, " ".join(names.SENDERS.values())), request)
+        candidates = [*tenants, *known, *shape.like(names.LIKE_A_SENDER, kind.places, request)]
+        if self._user_field:
+            users = [[label] for label in find_named(self._user_field)]
+            tenants = {label: of for label, of in tenants.items() if [label] not in users}
+        else:
+            users = [
+                *([label] for label in shape.find(kind.proxy_users, request)),
+                list(shape.find(kind.request_users, request)),
+                *([label] for label in shape.find(kind.users, request)),
+            ]
+        if self._infer_sessions:
+            tenants = {}
+        elif self._field:
+            is_key = _CREDENTIAL.fullmatch(plain_name(self._field))
+            tenants = dict.fromkeys(find_named(self._field), "key" if is_key else "")
+        return SenderFields(tenants, list(filter(None, users)), list(dict.fromkeys(candidates)))
+
+    def _tenant(self, name: str, kind: str) -> str:
+        if kind == "key":
+            # Tenants' names reach the output, and a key must not.
+            return f"key:{name_to_id(name).hex()[:16]}"
         # Team 7 is not user 7.
-        if name.isdecimal() and self._level_of_number.setdefault(name, level) is not level:
-            return f"{level.name.lower()}:{name}"
-        return name
+        if name.isdecimal() and self._kind_of_number.setdefault(name, kind) != kind:
+            return f"{kind}:{name}"
+        return role[1] if "/" in name and (role := _ASSUMED_ROLE.fullmatch(name)) else name
+
+    def _without_tenant(self, optional: bool) -> str | None:
+        if self._infer_sessions or (optional and not self._field):
+            return None
+        if self._field == NO_FIELD:
+            return "all"
+        usual = "tenant, team_id, org_id, user_id, user, api_key, session_id and kin"
+        looked_for = f'"{self._field}"' if self._field else usual
+        raise RecordError(
+            f"no tenant field (looked for {looked_for}). Policies differ in what tenants share, so "
+            'add "tenant" to each request, name your field with --tenant-field (none, if there is '
+            "one tenant), or let sessions stand for tenants with --infer-sessions"
+        )
 
     def _count_value(self, label: str, name: str) -> None:
         if label in self._values or len(self._values) < _MOST_FIELDS_COUNTED:
@@ -135,16 +190,3 @@ def _name(value: object) -> str:
     if type(value) is int or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
     return ""
-
-
-def _key_name(key: str) -> str:
-    """Tenants' names reach the output, and a key must not."""
-    return f"key:{name_to_id(key).hex()[:16]}"
-
-
-def _no_tenant(looked_for: str) -> RecordError:
-    return RecordError(
-        f"no tenant field (looked for {looked_for}). Policies differ in what tenants share, so "
-        'add "tenant" to each request, name your field with --tenant-field (none, if there is one '
-        "tenant), or let sessions stand for tenants with --infer-sessions"
-    )

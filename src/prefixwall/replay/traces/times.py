@@ -1,20 +1,22 @@
 """Chooses the field that holds a record's time, and reads it in whatever way it is written."""
 
 import contextlib
+import functools
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta, timezone
-from typing import Any
+from typing import Any, NamedTuple
 
 import dateutil.parser
 
 from prefixwall.errors import PrefixWallError
-from prefixwall.replay.traces.model import RecordError, counted, is_null, plain_name
-from prefixwall.replay.traces.names import TIMES
+from prefixwall.replay.traces import names
+from prefixwall.replay.traces.fields import SHAPES_KEPT, Flat, Shape, at
+from prefixwall.replay.traces.model import Record, RecordError, counted, is_null, plain_names
 from prefixwall.replay.traces.odd_records import are_many
-from prefixwall.replay.traces.scopes import Scope, TimeField, named_field, unit_in_name
+from prefixwall.replay.traces.recognition import named
 
 # As the value of --time-field.
 NO_TIME = "none"
@@ -25,10 +27,27 @@ _DATE, _GUESSED = "a date", "milliseconds from the start"
 # From 2001 to 2286. No two units overlap in this range, so a number's size tells its unit.
 _FIRST_EPOCH, _LAST_EPOCH = 10**9, 10**10
 _YEAR_OF_MILLISECONDS = 366 * 86_400_000
-_TIME_RANK, _DATE_RANK = TIMES.index("time"), TIMES.index("date")
+_SUFFIXES = {
+    suffix: unit
+    for unit, spelt in {
+        "s": "s sec secs seconds",
+        "ms": "ms millis",
+        "us": "us micros",
+        "ns": "ns nano nanos",
+    }.items()
+    for suffix in spelt.split()
+}
+_UNIT_IN_NAME = re.compile(rf".*(?:time|timestamp|unix|epoch|ts|at)({'|'.join(_SUFFIXES)})")
+# Each plain name of a time, such as `timestampms`, with the name that it starts with.
+_STEMS = {
+    stem + suffix: stem
+    for stem in plain_names(names.TIMES)
+    for suffix in ("", *_SUFFIXES, "utc", "iso")
+}
+_SPELLINGS = " ".join(_STEMS)
 _MOST_PASSED_OVER, _LONGEST_DATE = 10, 100
 # Spreadsheets count days since 1900, and round long numbers to a few digits.
-_SPREADSHEET = re.compile(r"[45]\d{4}\.\d{4,}|\d([.,]\d{1,5})?E\+\d+")
+_SPREADSHEET = re.compile(r"[45]\d{4}\.\d{4,}|\d([.,]\d{1,5})?E\+(0?9|[1-9]\d+)")
 _CLOCK = re.compile(r"\d\d?:\d\d\S*")
 # In 01/02/2026, either of the first two may be the month.
 _YEAR_LAST = re.compile(r"(?<![\d:])\d\d?[/. -]\d\d?[/. -]\d{4}")
@@ -38,6 +57,19 @@ _NOT_UNDERSTOOD = (
 )
 
 
+class TimeField(NamedTuple):
+    stem: str
+    label: str
+    unit: str | None
+    # The label of the date that completes a time of day.
+    day: str | None
+
+
+class TimeFields(NamedTuple):
+    known: list[TimeField]
+    similar: list[str]
+
+
 class Times:
     def __init__(self, field: str | None, unit: str | None) -> None:
         if unit is not None and unit not in _PER_SECOND:
@@ -45,6 +77,7 @@ class Times:
         self._field, self._unit = field, unit
         # How many records had each field, by how it was read.
         self._read = defaultdict[tuple[str, str], int](int)
+        self.fields = functools.lru_cache(SHAPES_KEPT)(self._fields)
         self._missing = 0
         self._passed_over: dict[str, None] = {}
         self._first, self._last = math.inf, -math.inf
@@ -52,27 +85,31 @@ class Times:
         self._dates = self._guesses = 0
         self._latest_guess = 0.0
 
-    def find(self, scopes: list[Scope], unit: str | None = None) -> float | None:
-        """In seconds. `unit` is what the record's format prescribes."""
-        if self._field is None:
-            given = [
-                (field, scope)
-                for scope in scopes
-                for field in scope.layout.times
-                if not is_null(scope.values[field.key])
-            ]
-            if given:
-                (_, label, key, own_unit), scope = self._choose(given)
-                return self._take(label, scope.values[key], own_unit or unit, scope)
-        elif self._field != NO_TIME and (value := named_field(scopes, self._field)) is not None:
-            own_unit = unit_in_name(plain_name(self._field))
-            return self._take(self._field, value, own_unit or unit, scopes[0])
+    def find(self, flat: Flat, places: str, request: str, unit: str | None) -> float | None:
+        """In seconds. `places` and `unit` are what the record's format prescribes."""
+        values, (known, similar) = flat.values, self.fields(flat.shape, places, request)
+        if given := [field for field in known if not is_null(values[field.label])]:
+            field = given[0] if len(given) == 1 else self._choose(given, values)
+            day = values[field.day] if field.day else None
+            return self._take(field.label, values[field.label], field.unit or unit, day)
         self._missing += 1
-        for layout, values, _ in scopes:
-            for key in layout.like_times:
-                if not is_null(values[key]):
-                    self._pass_over(layout.label(key))
+        for label in similar:
+            if not is_null(values[label]):
+                self._pass_over(label)
         return None
+
+    def _fields(self, shape: Shape, places: str, request: str) -> TimeFields:
+        paths = named(places, self._field) if self._field else at(places, _SPELLINGS)
+        found = {} if self._field == NO_TIME else shape.find(paths, request)
+        day = next(iter(shape.find(at(places, "date"), request)), None)
+        known = [
+            TimeField(_STEMS.get(name, ""), label, _unit_in_name(name), day)
+            for label, name in found.items()
+            # A plural is no time in seconds.
+            if self._field or label.rpartition(".")[2].lower() != f"{_STEMS[name]}s"
+        ]
+        known.sort(key=lambda field: field.label.count("."))
+        return TimeFields(known, shape.like(names.LIKE_A_TIME, places, request))
 
     @property
     def taken(self) -> Counter[str]:
@@ -106,22 +143,20 @@ class Times:
         if fields := ", ".join(label for label in self._passed_over if label not in self.taken):
             yield f"Passed over for the time: {fields}. Choose with --time-field."
 
-    def _choose(self, given: list[tuple[TimeField, Scope]]) -> tuple[TimeField, Scope]:
-        if len(given) == 1:
-            return given[0]
+    def _choose(self, given: list[TimeField], values: Record) -> TimeField:
         # A date alone is coarser than any other time, and may only complete a time of day.
-        finer = [pair for pair in given if pair[0].rank != _DATE_RANK] or given
-        for field, _ in finer:
+        finer = [field for field in given if field.stem != "date"] or given
+        for field in finer:
             self._pass_over(field.label)
-        return next((pair for pair in finer if not _may_be_duration(*pair)), finer[0])
+        return next((field for field in finer if not _may_be_duration(field, values)), finer[0])
 
     def _pass_over(self, label: str) -> None:
         if len(self._passed_over) < _MOST_PASSED_OVER:
             self._passed_over[label] = None
 
-    def _take(self, label: str, value: Any, unit: str | None, scope: Scope) -> float:
+    def _take(self, label: str, value: Any, unit: str | None, day: object) -> float:
         if type(value) is not int:
-            value = self._parse(value, scope)
+            value = self._parse(value, day)
         if isinstance(value, datetime):
             seconds, how = value.replace(tzinfo=value.tzinfo or UTC).timestamp(), _DATE
             self._dates += 1
@@ -156,7 +191,7 @@ class Times:
         self._latest_guess = max(self._latest_guess, number)
         return number / 1000, _GUESSED
 
-    def _parse(self, value: object, scope: Scope) -> float | datetime:
+    def _parse(self, value: object, day: object) -> float | datetime:
         if isinstance(value, float | datetime):
             return value
         if not isinstance(value, str | date):
@@ -166,7 +201,7 @@ class Times:
             raise RecordError(
                 "the timestamp looks like a spreadsheet's date or rounded number. Write ISO 8601"
             )
-        if _CLOCK.fullmatch(text) and (day := scope.get("date")):
+        if _CLOCK.fullmatch(text) and not is_null(day):
             text = f"{day} {text}"
         try:
             return float(text)
@@ -174,13 +209,18 @@ class Times:
             return _date(text)
 
 
-def _may_be_duration(field: TimeField, scope: Scope) -> bool:
+def _unit_in_name(name: str) -> str | None:
+    """As in `timestamp_ms` or `timeUnixNano`."""
+    return _SUFFIXES[found[1]] if (found := _UNIT_IN_NAME.fullmatch(name)) else None
+
+
+def _may_be_duration(field: TimeField, values: Record) -> bool:
     """Many logs have the latency under `time` or `time_ms`."""
     try:
-        number = float(scope.values[field.key]) / _PER_SECOND[field.unit or "s"]
+        number = float(values[field.label]) / _PER_SECOND[field.unit or "s"]
     except (ValueError, TypeError, OverflowError):
         return False
-    return field.rank == _TIME_RANK and number < _FIRST_EPOCH
+    return field.stem == "time" and number < _FIRST_EPOCH
 
 
 def _date(text: str) -> datetime:
