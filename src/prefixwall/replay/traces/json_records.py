@@ -43,7 +43,7 @@ def _items(items: Iterator[object], place: Place) -> Iterator[object]:
             yield _decode(_encode(next(items)))
     except StopIteration:
         return
-    except (ijson.JSONError, ValueError, RecursionError):
+    except (ijson.JSONError, msgspec.MsgspecError, ValueError, RecursionError):
         raise RecordError(
             "not valid JSON at or after it. Repair the file, write NaN as null, or write one "
             "record on each line"

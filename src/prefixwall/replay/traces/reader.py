@@ -34,7 +34,7 @@ def read_trace(
         reading.check_whole()
     except RecordError as error:
         raise PrefixWallError(f"{place}: {visible(str(error))}.") from None
-    except DAMAGE as error:
+    except (*DAMAGE, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and error.strerror:
             raise PrefixWallError(f"{error.filename or path}: {error.strerror}.") from None
         # The libraries' messages may quote the file, and so prompts.

@@ -20,7 +20,7 @@ def csv_records(lines: Iterator[str], is_header: _IsHeader) -> Iterator[Record |
     rows = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True)
     # A row may leave out its last cells, if the others would do for a header.
     needed = bisect.bisect(range(len(columns)), False, key=lambda n: is_header(columns[:n]))
-    blank, header = dict.fromkeys(columns, ""), _folded(columns)
+    blank = dict.fromkeys(columns, "")
     while True:
         start = rows.line_num
         try:
@@ -35,8 +35,7 @@ def csv_records(lines: Iterator[str], is_header: _IsHeader) -> Iterator[Record |
             for _ in range(start, rows.line_num):
                 yield RecordError("broken CSV. Check the quotes of the row that ends here")
         else:
-            # Files that were joined repeat the header.
-            if not any(map(str.strip, cells)) or _folded(cells) == header:
+            if not any(map(str.strip, cells)) or _repeats(cells, columns):
                 continue
             if any(map(str.strip, cells[len(columns) :])) or len(cells) < needed:
                 yield RecordError(
@@ -74,5 +73,7 @@ def _split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _folded(cells: list[str]) -> list[str]:
-    return [cell[:100].strip("\ufeff ").casefold() for cell in cells]
+def _repeats(cells: list[str], columns: list[str]) -> bool:
+    """Files that were joined repeat the header."""
+    pairs = itertools.zip_longest(cells, columns, fillvalue="")
+    return all(cell.strip("\ufeff ").casefold() == column.casefold() for cell, column in pairs)
