@@ -68,3 +68,37 @@ def test_a_report_on_a_file_whose_name_is_no_text():
     write_trace("\udcff", [1] * 40)
 
     assert prefixwall("replay", "\udcff", "--report", "page").code == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"), [([], 0), (["--approve-every", "1m"], 0), (["--cache-blocks", 9], 1)]
+)
+def test_isolate_has_a_row_only_if_its_setup_is_no_other_rows(options, rows):
+    records = (
+        {"tenant": f"t{n}", "timestamp": 60_000 * n, "hash_ids": [1, n], "preamble_blocks": 1}
+        for n in range(20)
+    )
+    Path("trace").write_text("\n".join(map(json.dumps, records)))
+
+    result = prefixwall("replay", "trace", "--report", "page", *options)
+
+    assert Path("page").read_text().count("<td>isolate</td>") == rows
+    assert ("isolate has no row of its own" in result.out) == (not rows)
+
+
+def test_the_page_shows_code_as_code_and_a_name_as_it_is():
+    records = (
+        {"tenant": "`<b>`", "user": f"u{turn}", "hash_ids": [*range(3 * turn)]}
+        for turn in range(1, 20)
+    )
+    Path("trace").write_text("\n".join(map(json.dumps, records)))
+    write_trace("common", [1] * 80)
+
+    prefixwall("replay", "trace", "--report", "named")
+    prefixwall("replay", "common", "--report", "page")
+
+    assert "such as `&lt;b&gt;`," in Path("named").read_text()
+    page = Path("page").read_text()
+    assert "<code>prefixwall init</code>" in page
+    assert "<code>--prefixes</code>" in page
+    assert "`" not in page

@@ -139,10 +139,7 @@ def test_the_written_prefixes_can_be_published_and_hold_no_conversation(planned,
     (listed,) = planned(chats(), "--prefixes", folder)["plan"]["prefixes"]
 
     publication = read_publication(folder / "001.json")
-    assert (publication.body["model"], len(publication.body["prompt"])) == (
-        "trains",
-        listed["tokens"],
-    )
+    assert publication.body == {"model": "trains", "messages": chats()[0]["messages"][:1]}
     text = (folder / "001.txt").read_text()
     assert "questions on trains" in text
     assert "private" not in text
@@ -244,3 +241,79 @@ def test_other_salts_share_nothing_and_the_advice_says_so(planned):
 
     assert result["plan"]["hit_blocks"] == 0
     assert "90% of the requests may share nothing" in result["recommendation"]["policy_reason"]
+
+
+def test_a_written_prefix_ends_where_the_tenants_texts_part(planned, tmp_path):
+    tools = [{"type": "function", "function": {"name": "find", "description": "Finds trains."}}]
+    records = [chat | {"tools": tools} for chat in chats()]
+    for number, chat in enumerate(records):
+        chat["messages"][0]["content"] += f"Customer: {number} is private."
+
+    planned(records, "--prefixes", tmp_path / "out")
+
+    body = read_publication(tmp_path / "out" / "001.json").body
+    assert body["messages"] == [{"role": "system", "content": f"{SYSTEM}Customer: "}]
+    assert body["tools"] == tools
+    assert "Finds trains." in (tmp_path / "out" / "001.txt").read_text()
+
+
+DAY, YEAR_2026 = 24 * 60, 56 * 365 * 24 * 60
+
+
+@pytest.mark.parametrize("options", [[], ["--approve-every", "10m"], ["--cache-blocks", 50]])
+@pytest.mark.parametrize(
+    "shifts",
+    [
+        {0: -DAY},
+        {0: -YEAR_2026 + 7},
+        {-1: DAY},
+        {-1: YEAR_2026},
+        {0: -9 * DAY - 1430, -1: 99 * DAY},
+    ],
+)
+def test_stray_times_change_nothing(planned, shifts, options):
+    minutes = list(range(YEAR_2026, YEAR_2026 + 30))
+
+    def result():
+        records = [request(f"t{n}", minute, [1, 2, 100 + n]) for n, minute in enumerate(minutes)]
+        found = planned(records, "--time-unit", "ms", *options)
+        return found["recommendation"], found["plan"]["hit_blocks"], hits(found)["selective"]
+
+    advice, plan, selective = result()
+    for place, shift in shifts.items():
+        minutes[place] += shift
+
+    # The operator's timer starts a request later, and a stray is outside selective's window.
+    late = 2 * (0 in shifts and "--approve-every" in options)
+    assert result()[:2] == (advice, plan - late)
+    assert selective - 2 * len(shifts) <= result()[2] <= selective
+    assert advice["worth_sharing"]
+
+
+def test_a_silent_weekend_moves_no_review(planned):
+    def plan(pause):
+        records = [request(f"t{n}", 10 * n + pause * (n > 4), [1, 2, 100 + n]) for n in range(200)]
+        return planned(records)["plan"]
+
+    assert plan(2 * DAY + 17) == plan(0)
+    assert plan(0)["review_requests"] == 6
+
+
+def test_the_headline_is_for_the_routing_that_is_advised(planned, tmp_path):
+    # Each tenant has a long prompt of its own behind the common one.
+    records = [
+        request(f"t{n % 60}", n, [1, 2, *[100 + n % 60] * 6, 1000 + n], preamble=8)
+        for n in range(600)
+    ]
+
+    followed = planned(records, "--replicas", 2, "--routing", "tenant")
+    fixed = planned(records, "--replicas", 2, "--routing", "conversation")
+    said = prefixwall(
+        *("replay", tmp_path / "records.jsonl", "--replicas", 2, "--routing", "conversation")
+    ).out
+
+    assert planned(records, "--replicas", 2) == followed
+    assert followed["routing"] == fixed["recommendation"]["routing"] == "tenant"
+    assert f"({fixed['plan']['saved_share']:.1%})" in said
+    assert f"would then save {followed['plan']['saved_share']:.1%}" in said
+    assert "The saving above is for --routing conversation" in said

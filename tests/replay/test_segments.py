@@ -8,13 +8,14 @@ from collections import defaultdict
 
 import pytest
 
+from prefixwall.config.schema import Config
 from prefixwall.core.rule import Action, PolicyName, Sharing
 from prefixwall.lab.cache_model import CacheModel
 from prefixwall.lab.strategies import chain
 from prefixwall.replay import simulation
 from prefixwall.replay.catalogue_model import Reviews
 from prefixwall.replay.requests import Prompt, Request, Sender
-from prefixwall.replay.scopes import default_scope
+from prefixwall.replay.scopes import Scopes
 from prefixwall.replay.simulation import UNLIMITED_LEDGER, Conditions, Setup, Simulation
 from prefixwall.replay.size_curve import SIZES
 from prefixwall.replay.timeline import Timeline
@@ -81,7 +82,7 @@ def test_segments_give_the_hits_and_charges_of_blocks(seed, monkeypatch):
     conditions = Conditions(
         settings,
         rng.choice([None, 5, 30, 100]),
-        scope_of=lambda sender, scope: default_scope(sender, scope, preamble_only),
+        scope_of=Scopes(Config(share="preamble" if preamble_only else "prompt"), {}, ()),
     )
     setups = [Setup(policy, reviews=rng.choice([None, Reviews(20)])) for policy in PolicyName]
     seen = defaultdict(list)

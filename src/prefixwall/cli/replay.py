@@ -50,7 +50,7 @@ def replay(
         int | None, _option(_DEPLOYMENT, "Simulate a fleet.", min=1, max=MAX_REPLICAS)
     ] = None,
     routing: Annotated[
-        Routing | None, _option(_DEPLOYMENT, "With --replicas. Default: conversation.")
+        Routing | None, _option(_DEPLOYMENT, "With --replicas. Default: the one that is advised.")
     ] = None,
     config: Annotated[
         Path | None, _option(_DEPLOYMENT, "Take the rules, tenants and `publish` from here.")
@@ -102,7 +102,6 @@ def replay(
 
     from prefixwall.replay.prefixes import require_empty_folder
     from prefixwall.replay.runner import Replay
-    from prefixwall.replay.simulation import Fleet
     from prefixwall.replay.study import Question
     from prefixwall.replay.timeline import DEFAULT_BLOCK_SIZE
     from prefixwall.replay.traces.reader import Reading
@@ -117,7 +116,8 @@ def replay(
         raise PrefixWallError("--pii-model needs --baseline safekv.")
     question = Question(
         list(dict.fromkeys(policies or PolicyName)),
-        Fleet(replicas, routing or Routing.CONVERSATION) if replicas else None,
+        replicas,
+        routing,
         None if approve_every is None else _interval(approve_every),
         with_curves=report is not None,
     )
@@ -139,7 +139,7 @@ def replay(
         with contextlib.ExitStack() as stack:
             lines, page = (_open_output(stack, path, trace) for path in (per_request, report))
             spool = stack.enter_context(tempfile.TemporaryFile())
-            run = Replay(trace, reading, spool, config, share, scope, notices)
+            run = Replay(trace, reading, spool, config, share, scope, notices, bool(prefixes))
             for note in run.notes:
                 notices.print(note)
             if prefixes:
@@ -161,7 +161,7 @@ def replay(
         raise PrefixWallError(f"{where}: {error.strerror}.") from None
 
     if as_json:
-        print(json.dumps(findings.as_json(), indent=2))
+        print(json.dumps(findings.as_json() | {"unreadable": reading.odd.as_json()}, indent=2))
     else:
         _print_findings(findings)
 
@@ -187,6 +187,7 @@ def _safekv(pii_model: str | None) -> "NewBaseline":
 
 def _refuse_overwrites(asked: list[Path | None], trace: Path, config: Path | None) -> None:
     """Refuses outputs that would destroy an input or one another."""
+    from prefixwall.replay.configured import files_of
     from prefixwall.replay.traces.containers import trace_files
 
     # Devices and pipes have nothing to lose.
@@ -197,9 +198,6 @@ def _refuse_overwrites(asked: list[Path | None], trace: Path, config: Path | Non
         return
     taken = dict.fromkeys((file.resolve() for file in trace_files(trace)), "the trace itself")
     if config:
-        # Slow to import.
-        from prefixwall.replay.configured import files_of
-
         taken |= dict.fromkeys((file.resolve() for file in files_of(config)), "part of the config")
     for output in outputs:
         if trace.is_dir() and output.resolve().is_relative_to(trace.resolve()):

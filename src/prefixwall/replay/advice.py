@@ -1,6 +1,6 @@
 """Whether approving prefixes is worth it, which routing key to run, and why."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prefixwall.core.rule import PolicyName
@@ -51,29 +51,13 @@ def advise(
         if unprotected >= WORTHWHILE:
             reason += f" The {unprotected:.1%} that open saves comes with the leak."
     reason = " ".join((reason, *caveats))
-    routing, routing_reason = _routing({each.routing: each for each in trials if not each.salted})
+    routing, routing_reason = choose_routing(trials)
     return Advice(plan >= WORTHWHILE, PolicyName.ISOLATE, routing, reason, routing_reason)
 
 
-def caveats(is_one_sender: bool, unshared: float, has_review: bool) -> list[str]:
-    """What holds the saving down, other than the prompts. `unshared` is a share of the requests."""
-    found = []
-    if is_one_sender:
-        found.append(
-            "The trace has only one tenant, so check the field that was taken for the tenant."
-        )
-    if unshared >= WORTHWHILE:
-        found.append(
-            f"{unshared:.0%} of the requests may share nothing, because of their cache_salt or "
-            "their tenant's rules."
-        )
-    if not has_review:
-        found.append("The trace ends before the first review, so shorten --approve-every.")
-    return found
-
-
-def _routing(trials: Mapping[Routing, RoutingResult]) -> tuple[Routing, str]:
-    by_tenant, by_conversation = trials[Routing.TENANT], trials[Routing.CONVERSATION]
+def choose_routing(trials: Sequence[RoutingResult]) -> tuple[Routing, str]:
+    plans = {each.routing: each for each in trials if not each.salted}
+    by_tenant, by_conversation = plans[Routing.TENANT], plans[Routing.CONVERSATION]
     lead = by_tenant.hit_rate - by_conversation.hit_rate
     if lead < _ROUTING_MARGIN:
         return Routing.CONVERSATION, "by tenant would not hit a point more"

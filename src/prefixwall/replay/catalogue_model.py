@@ -10,7 +10,7 @@ from prefixwall.replay.timeline import UNKNOWN, Step
 
 class Reviews(NamedTuple):
     every: float
-    # What `every` counts, for a trace whose times do not tell: requests, and not seconds.
+    # What `every` counts: requests, and not seconds.
     in_requests: bool = False
     # A server suggests nothing of a prompt without a preamble, but an operator can publish it.
     by_hand_too: bool = False
@@ -47,10 +47,11 @@ class CatalogueModel:
 
     def see(self, step: Step, requester: Requester) -> int:
         """Counts the request, and says how many of its leading segments are approved."""
-        reviews, keys = self._reviews, step.keys
+        reviews, keys = self._reviews, step.text_keys
         now = step.number if reviews.in_requests else step.seconds
         if now >= self._next_review:
-            self._next_review = (now // reviews.every + 1) * reviews.every
+            # From now and not from the trace's start, which one stray time can move anywhere.
+            self._next_review = now + reviews.every
             self._approved |= self._suggested
             self._suggested.clear()
         if requester.sharing is Sharing.NONE:
@@ -62,12 +63,16 @@ class CatalogueModel:
             self._count(keys[approved:counted], requester.sender)
         return approved
 
+    @property
+    def awaits_first_approval(self) -> bool:
+        return bool(self._suggested) and not self._approved
+
     def forget(self, first_live_key: bytes) -> None:
         forget_segments(self._senders, first_live_key)
 
     def _count(self, keys: list[bytes], sender: bytes) -> None:
         # Whoever has sent a segment has sent those before it, so the walk can stop early.
-        for key in reversed(keys):
+        for key in dict.fromkeys(reversed(keys)):
             senders = self._senders.get(key, ())
             if sender in senders or key in self._suggested:
                 return

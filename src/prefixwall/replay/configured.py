@@ -1,33 +1,26 @@
 """What `replay --config` takes from a config: the tenants' rules, and the published prompts."""
 
 import contextlib
-import re
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from prefixwall.config.database import database_url
-from prefixwall.config.keys import Role
 from prefixwall.config.publications import read_publication
 from prefixwall.config.reading import load_config
 from prefixwall.config.schema import Config, Tenant
-from prefixwall.config.secret import SECRET_BYTES, Secret
 from prefixwall.errors import PrefixWallError
-from prefixwall.replay.options import CacheScope, Share
-from prefixwall.replay.requests import Prompt, Sender
-from prefixwall.replay.scopes import Scope, default_scope
+from prefixwall.replay.options import Share
+from prefixwall.replay.requests import Prompt
+from prefixwall.replay.scopes import Scopes
 from prefixwall.replay.segments import SegmentTree
 from prefixwall.replay.simulation import Conditions
 from prefixwall.replay.timeline import Timeline
 from prefixwall.replay.traces.model import RecordError
-from prefixwall.tenants.directory import Directory
 
 _PromptsOf = Callable[[dict[str, Any]], list[Prompt]]
 
 _SQLITE = "sqlite:///"
-# The LiteLLM hook's names for tenants. A trace has the id alone, or the start of a key's digest.
-_HOOK_NAME = re.compile(r"(?:team|user):(.+)|(key:)sha256:([0-9a-f]{16})[0-9a-f]*")
 
 
 class Configured:
@@ -35,53 +28,31 @@ class Configured:
 
     def __init__(self, path: Path, share: Share | None) -> None:
         config = load_config(path)
-        # Token issuers are left out, since their keys play no part and their files may be absent.
-        self.config = config.model_copy(update={"share": share or config.share, "issuers": {}})
+        self.config = config.model_copy(update={"share": share or config.share})
         self._publications = [read_publication(path.parent / file) for file in config.publish]
         self._path = path
         self._listed = _stored_tenants(path, database_url(config.database, path)) | config.tenants
-        self._directory = self._directory_of(())
-        self._hook_names = _by_name_in_logs(self._listed)
         self.notes: list[str] = []
 
     def conditions(self, timeline: Timeline, prompts_of: _PromptsOf) -> Conditions:
         """Adds the published prompts to the timeline's tree."""
-        self._match(timeline.tenants)
-        return Conditions(
-            self.config.selective_settings(),
-            suggest_after=self.config.suggest_after,
-            scope_of=self._scope,
-            published=self._publish(timeline.tree, prompts_of),
-            pool=self.config.pool_settings(),
-        )
-
-    def _match(self, tenants: Collection[str]) -> None:
-        self._directory = self._directory_of([*map(self._listed_name, tenants)])
-        listed, defaults = len(self._directory.config.tenants), self.config.defaults
+        config, tenants = self.config, len(timeline.tenants)
+        scopes = Scopes(config, self._listed, timeline.tenants)
         others = (
-            f' The others follow [defaults], with sharing = "{defaults.sharing}" and scope = '
-            f'"{defaults.scope}".'
+            f' The others follow [defaults], with sharing = "{config.defaults.sharing}" and '
+            f'scope = "{config.defaults.scope}".'
         )
         self.notes.append(
-            f"{self._path} lists {listed:,} of the trace's {len(tenants):,} tenants."
-            + others * (listed < len(tenants))
+            f"{self._path} lists {len(scopes.listed):,} of the trace's {tenants:,} tenants."
+            + others * (len(scopes.listed) < tenants)
         )
-
-    def _listed_name(self, name: str) -> str:
-        return name if name in self._listed else self._hook_names.get(name, name)
-
-    def _scope(self, sender: Sender, scope: CacheScope | None) -> Scope:
-        directory, name = self._directory, self._listed_name(sender.tenant or "")
-        if sender.sharing is not None and not directory.listed(name):
-            # From a `shadow_trace`, whose server has applied the config and hidden the names.
-            return default_scope(sender, scope, directory.is_preamble_only(self.config.defaults))
-        gateway = directory.staff(Role.GATEWAY, "replay")
-        tenant = directory.listed(name) or directory.behind_gateway(gateway, name)
-        if scope:
-            tenant = replace(tenant, rules=tenant.rules.model_copy(update={"scope": scope.value}))
-        requester = directory.requester(tenant, sender.user, sender.salt)
-        own = requester._replace(sender=tenant.sender, action=sender.action)
-        return Scope(own, requester.sender != tenant.sender, tenant.is_guest)
+        return Conditions(
+            config.selective_settings(),
+            suggest_after=config.suggest_after,
+            scope_of=scopes,
+            published=self._publish(timeline.tree, prompts_of),
+            pool=config.pool_settings(),
+        )
 
     def _publish(self, tree: SegmentTree, prompts_of: _PromptsOf) -> list[int]:
         models = [root.model for root in tree.roots if root.has_tokens]
@@ -100,11 +71,6 @@ class Configured:
                     published.append(tree.add(prompt._replace(model=model)))
         return published
 
-    def _directory_of(self, names: Collection[str]) -> Directory:
-        tenants = {name: self._listed[name] for name in names if name in self._listed}
-        config = self.config.model_copy(update={"tenants": tenants})
-        return Directory(config, Secret(bytes(SECRET_BYTES)))
-
 
 def files_of(path: Path) -> list[Path]:
     """The config, and the files of the deployment that it names."""
@@ -113,12 +79,6 @@ def files_of(path: Path) -> list[Path]:
     url = database_url(config.database, path) or ""
     database = [Path(url.removeprefix(_SQLITE))] if url.startswith(_SQLITE) else []
     return [path, *(path.parent / file for file in named if file), *database]
-
-
-def _by_name_in_logs(listed: Collection[str]) -> dict[str, str]:
-    # In reverse, so that a team wins over a user with the same id, as it does in the hook.
-    matches = filter(None, map(_HOOK_NAME.fullmatch, sorted(listed, reverse=True)))
-    return {"".join(match.groups("")): match[0] for match in matches}
 
 
 def _stored_tenants(path: Path, url: str | None) -> dict[str, Tenant]:

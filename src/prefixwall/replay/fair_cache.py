@@ -51,12 +51,13 @@ class FairCache:
         if self._expiring:
             self._expire(origin.seconds)
         used, hits, foreign = self._find(names[:reusable], sizes), 0, 0
+        idle, tenant = self._idle, origin.tenant
         for piece in used:
-            hits += piece.stop - piece.start
-            if piece.holder.name != origin.tenant:
-                foreign += piece.stop - piece.start
-            if self._idle.pop(piece, True) is None:
-                del piece.holder.idle[piece]
+            hits += (blocks := piece.stop - piece.start)
+            if piece.holder.name != tenant:
+                foreign += blocks
+            if piece in idle:
+                del idle[piece], piece.holder.idle[piece]
         # A last partial block takes a slot while the request runs.
         self._make_room(sum(sizes) - hits + (reusable == len(names)), origin.seconds)
         self._release(used + self._compute(origin, names, sizes, used), origin)
@@ -76,9 +77,14 @@ class FairCache:
                 del self._idle[piece], piece.holder.idle[piece]
 
     def _find(self, names: list[bytes], sizes: Sequence[int]) -> list[_Piece]:
-        found = []
-        for name, size in zip(names, sizes, strict=False):
-            copies, reached = self._pieces.get(name, ()), 0
+        found: list[_Piece] = []
+        for copies, size in zip(map(self._pieces.get, names), sizes, strict=False):
+            if copies is None:
+                break
+            if (piece := copies[0]).stop - piece.start == size:
+                found.append(piece)
+                continue
+            reached = 0
             while reached < size:
                 for piece in copies:
                     if piece.start <= reached < piece.stop:
@@ -123,12 +129,13 @@ class FairCache:
         return computed
 
     def _release(self, pieces: list[_Piece], origin: Origin) -> None:
-        for piece in reversed(pieces):
-            if piece not in self._pinned:
-                if not (holder := piece.holder).idle:
-                    self._holders.change(holder)
-                self._idle[piece] = holder.idle[piece] = None
-                piece.idle_since = origin.seconds
+        idle, now = self._idle, origin.seconds
+        unpinned = [each for each in pieces if each not in self._pinned] if self._pinned else pieces
+        for piece in reversed(unpinned):
+            if not (holders_idle := piece.holder.idle):
+                self._holders.change(piece.holder)
+            idle[piece] = holders_idle[piece] = None
+            piece.idle_since = now
         if self._settings.ttl_seconds:
             private = [
                 each for each in pieces if each.holder in self._holders.named(each.holder.name)

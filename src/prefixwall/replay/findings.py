@@ -1,10 +1,10 @@
 """A study's results as plain figures. Their fields are the keys of `replay --json`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from prefixwall.replay.advice import Advice, RoutingResult, advise, caveats
+from prefixwall.replay.advice import WORTHWHILE, advise
 from prefixwall.replay.options import CacheScope
 from prefixwall.replay.simulation import Outcome
 from prefixwall.replay.study import Study
@@ -102,25 +102,27 @@ class Findings:
             )
             for each in study.openings.spoilers(study.conditions.suggest_after)
         ]
-        self.routing = [
-            RoutingResult(each.routing, each.is_salted, self._row(each.outcome).hit_rate, each.skew)
-            for each in study.trials()
-        ]
-        self.advice: Advice = advise(
+        self.routing = study.trials()
+        self.advice = advise(
             self.plan.saved_share,
             self.open.saved_share,
             self.routing,
-            caveats(
-                len(study.timeline.tenants) == 1 and not self.users,
-                study.unshared_requests / len(study.timeline),
-                has_review=(study.question.approve_every or 0) <= study.timeline.duration,
-            ),
+            list(self._caveats()),
             has_users=bool(self.users),
         )
 
+    def advised_saving(self) -> float:
+        """Like the plan's `saved_share`, on a fleet with the routing that is advised."""
+        plan, salt = (
+            each.hit_rate * self.study.timeline.blocks * self.block_size
+            for each in self.routing
+            if each.routing is self.advice.routing
+        )
+        return (plan - salt) / max(self.prompt_tokens - salt, 1)
+
     def as_json(self) -> dict[str, Any]:
         study, reviews = self.study, self.study.reviews
-        skew = {"skew": study.skew} if study.question.fleet else {}
+        skew = {"skew": study.skew} if study.question.replicas else {}
         return {
             "requests": len(study.timeline),
             "tenants": len(study.timeline.tenants),
@@ -128,6 +130,7 @@ class Findings:
             "blocks": study.timeline.blocks,
             "block_size": self.block_size,
             "prompt_tokens": self.prompt_tokens,
+            **({"routing": study.fleet.routing} if study.question.replicas else {}),
             "recommendation": asdict(self.advice),
             "salt": asdict(self.salt) | skew | {"prefill_tokens": self.salted_prefill},
             "plan": asdict(self.plan)
@@ -145,6 +148,22 @@ class Findings:
                 for name, row in self.baselines.items()
             },
         }
+
+    def _caveats(self) -> Iterator[str]:
+        """What holds the saving down, other than the prompts."""
+        study = self.study
+        if len(study.timeline.tenants) == 1 and not self.users:
+            yield "The trace has only one tenant, so check the field that was taken for the tenant."
+        if (unshared := study.unshared_requests / len(study.timeline)) >= WORTHWHILE:
+            yield (
+                f"{unshared:.0%} of the requests may share nothing, because of their cache_salt or "
+                "their tenant's rules."
+            )
+        if study.question.approve_every and study.awaits_first_approval:
+            yield (
+                "The trace ends before the first review of a suggestion, so shorten "
+                "--approve-every."
+            )
 
     def _users(self) -> Users:
         study = self.study

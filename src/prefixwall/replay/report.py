@@ -1,19 +1,26 @@
 """A replay's findings as one self-contained HTML page."""
 
+import re
 from collections.abc import Sequence
 from importlib.resources import files
 
 import jinja2
 import numpy as np
+from markupsafe import Markup
 
 from prefixwall.config.promises import promise
+from prefixwall.core.rule import PolicyName
 from prefixwall.figures import COLOURS, inline_svg, new_figure
 from prefixwall.replay.findings import Findings
 from prefixwall.replay.size_curve import SIZES
-from prefixwall.replay.wording import PLAN, against, lead, named_rows, sections
+from prefixwall.replay.wording import PLAN, against, lead, named_outcomes, named_rows, sections
 from prefixwall.suggestions.display.escaping import visible
 
 _PLAN_COLOUR, _OTHER_COLOUR = "#009E73", "#777777"
+# One of our commands, a flag or a setting to make. Any other backtick may be a user's, and stays.
+_CODE = re.compile(
+    r'`(prefixwall [a-z ]+|publish)`|((?<![\w-])--[a-z][a-z-]+|(?<=[Ss]et )\w+ = "\w+")'
+)
 
 
 def html_report(name: str, findings: Findings, reading_notes: Sequence[str]) -> str:
@@ -23,6 +30,7 @@ def html_report(name: str, findings: Findings, reading_notes: Sequence[str]) -> 
         .from_string(template)
         .render(
             name=visible(name),
+            prose=_prose,
             lead=lead(findings),
             sections=sections(findings, len(findings.prefixes)),
             reading_notes=map(visible, reading_notes),
@@ -45,6 +53,14 @@ def html_report(name: str, findings: Findings, reading_notes: Sequence[str]) -> 
     )
 
 
+def _prose(text: str) -> Markup:
+    html, end = Markup(), 0
+    for code in _CODE.finditer(text):
+        html += Markup("{}<code>{}</code>").format(text[end : code.start()], code[1] or code[2])
+        end = code.end()
+    return html + text[end:]
+
+
 def _colour(name: str) -> str:
     return _PLAN_COLOUR if name == PLAN else COLOURS.get(name, _OTHER_COLOUR)
 
@@ -60,10 +76,13 @@ def _bars(values: dict[str, float], label: str) -> str:
 def _curves(findings: Findings) -> str:
     study = findings.study
     figure, (axes,) = new_figure()
-    outcomes = {PLAN: study.plan} | {str(name): each for name, each in study.policies.items()}
-    outcomes |= {f'scope = "{scope}"': each for scope, each in study.scopes.items()}
-    for (name, outcome), marker in zip(outcomes.items(), "vosD+x1", strict=False):
+    # A curve leaves eviction out, so that of isolate or of a scope often repeats an earlier one.
+    drawn: set[bytes] = set()
+    for (name, outcome), marker in zip(named_outcomes(findings).items(), "^vosD+x1", strict=False):
         hits = np.sum([curve.hits() for curve in outcome.curves], axis=0)
+        if hits.tobytes() in drawn and name not in (PLAN, PolicyName.OPEN, PolicyName.SELECTIVE):
+            continue
+        drawn.add(hits.tobytes())
         needed = max(curve.distinct_blocks for curve in outcome.curves)
         shown = SIZES.searchsorted(needed) + 1
         rates = 100 * hits[:shown] / study.timeline.blocks

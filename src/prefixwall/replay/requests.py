@@ -38,6 +38,10 @@ class Prompt(NamedTuple):
     model: str = ""
     # The same for all turns of one conversation. Empty if the block after the preamble must do.
     conversation: bytes = b""
+    # A chat's opening turns and tools, as a request body.
+    opening: bytes = b""
+    # If the template printed the date: `content` as on one fixed day, so equal for equal text.
+    undated: bytes | None = None
 
 
 class Request(NamedTuple):

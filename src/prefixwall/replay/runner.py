@@ -5,24 +5,23 @@ import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Protocol, TextIO
+from typing import BinaryIO, Protocol, TextIO
 
 from rich.console import Console
 from rich.progress import Progress
 
+from prefixwall.config.schema import Config
 from prefixwall.core.rule import Requester
 from prefixwall.errors import PrefixWallError
+from prefixwall.replay.configured import Configured
 from prefixwall.replay.findings import Findings
 from prefixwall.replay.options import CacheScope, Share
 from prefixwall.replay.prefixes import write_prefixes
-from prefixwall.replay.scopes import default_scope, has_salt_per_tenant
+from prefixwall.replay.scopes import Scopes, has_salt_per_tenant
 from prefixwall.replay.simulation import Conditions, Outcome
 from prefixwall.replay.study import Observer, Question, Study
 from prefixwall.replay.timeline import Step, Timeline
 from prefixwall.replay.traces.reader import Reading, read_trace
-
-if TYPE_CHECKING:
-    from prefixwall.replay.configured import Configured
 
 _PROGRESS_EVERY = 1000
 _POOLS = (
@@ -56,16 +55,17 @@ class Replay:
         share: Share | None,
         scope: CacheScope | None,
         console: Console,
+        keep_openings: bool,
     ) -> None:
         self._reading, self._console = reading, console
         # Before the trace, which may take minutes to read.
-        configured = _configured(config, share) if config else None
+        configured = Configured(config, share) if config else None
         with self._progress() as progress:
             task = progress.add_task("Reading")
             requests = read_trace(
                 trace, reading, lambda done, of: progress.update(task, completed=done, total=of)
             )
-            self._timeline = timeline = Timeline(requests, spool)
+            self._timeline = timeline = Timeline(requests, spool, keep_openings)
         if not timeline.blocks:
             raise PrefixWallError(f"{trace}: holds no requests that fill a whole block.")
         self.notes = reading.notes()
@@ -85,11 +85,14 @@ class Replay:
             self.notes += configured.notes
             share = Share(configured.config.share)
         else:
-            scope_of = functools.partial(
-                default_scope, preamble_only=share is Share.PREAMBLE, drop_salt=is_salted
+            rules = Config(
+                share=(share or Share.PROMPT).value,
+                client_salt="ignore" if is_salted else "subdivide",
             )
-            self._conditions = Conditions(scope_of=scope_of, scope=scope or CacheScope.TENANT)
-        if not timeline.has_preambles:
+            self._conditions = Conditions(
+                scope_of=Scopes(rules, {}, ()), scope=scope or CacheScope.TENANT
+            )
+        if not timeline.known_preambles:
             self.notes.append(
                 "No request has a known preamble, so the catalogue suggests nothing. The approved "
                 "prefixes below would have to be published by hand."
@@ -120,52 +123,48 @@ class Replay:
             conditions = conditions._replace(
                 pool=dataclasses.replace(conditions.pool, hold_seconds=0)
             )
-        study = Study(timeline, question, conditions)
-        if study.is_fair:
-            self.notes.append(_POOLS if timeline.duration else _NO_CLOCK)
-            self._console.print(self.notes[-1])
-        rows: dict[str, Outcome] = {str(name): each for name, each in study.policies.items()}
-        runs = {name: new(study, self._reading.decode) for name, new in baselines.items()}
-        rows |= {name: run.outcome for name, run in runs.items()}
-        observers: list[Observer] = [*runs.values()]
-        if per_request:
-            observers.append(functools.partial(_write_hits, per_request, rows))
-        self._run(study, observers)
+        with self._progress() as progress:
+            task = progress.add_task("Replaying", total=len(timeline))
+
+            def advance(step: Step, _: Requester) -> None:
+                if step.number % _PROGRESS_EVERY == 0:
+                    progress.update(task, completed=step.number)
+
+            study = Study(timeline, question, conditions, advance)
+            if study.is_fair:
+                self.notes.append(_POOLS if timeline.duration else _NO_CLOCK)
+                self._console.print(self.notes[-1])
+            rows: dict[str, Outcome] = {str(name): each for name, each in study.policies.items()}
+            runs = {name: new(study, self._reading.decode) for name, new in baselines.items()}
+            rows |= {name: run.outcome for name, run in runs.items()}
+            observers: list[Observer] = [*runs.values()]
+            if per_request:
+                observers.append(functools.partial(_write_hits, per_request, rows))
+            study.run(observers)
         results = {name: (run.outcome, run.costs()) for name, run in runs.items()}
         return Findings(study, timeline.block_size(block_size), kv_bytes_per_token, results)
 
     def write_prefixes(self, folder: Path, findings: Findings) -> None:
-        write_prefixes(folder, findings.worth_approving, self._timeline.tree, self._reading.decode)
+        write_prefixes(
+            folder,
+            findings.worth_approving,
+            self._timeline,
+            self._conditions.suggest_after,
+            self._reading.decode,
+        )
         self._console.print(
-            f"Wrote {len(findings.prefixes)} prefixes to {folder}. They hold tenants' text, "
-            f"decoded with {self._reading.model} (--model). Read each before you publish it."
+            f"Wrote {len(findings.prefixes)} prefixes to {folder}. They hold tenants' text, or its "
+            f"tokens for {self._reading.model} (--model). Read each before you publish it."
         )
         if raw := sum(prefix.by_hand for prefix in findings.prefixes):
             self._console.print(
                 f"{raw} of them are from raw prompts, so they may reach into conversations."
             )
 
-    def _run(self, study: Study, observers: list[Observer]) -> None:
-        with self._progress() as progress:
-            task = progress.add_task("Replaying", total=len(self._timeline))
-
-            def advance(step: Step, _: Requester) -> None:
-                if step.number % _PROGRESS_EVERY == 0:
-                    progress.update(task, completed=step.number)
-
-            study.run([*observers, advance] if self._console.is_terminal else observers)
-
     def _progress(self) -> Progress:
         return Progress(
             console=self._console, transient=True, disable=not self._console.is_terminal
         )
-
-
-def _configured(config: Path, share: Share | None) -> "Configured":
-    # It brings in the server's identity code, which takes longer to import than a small replay.
-    from prefixwall.replay.configured import Configured
-
-    return Configured(config, share)
 
 
 def _write_hits(file: TextIO, rows: dict[str, Outcome], step: Step, _: Requester) -> None:

@@ -45,8 +45,7 @@ class SegmentTree:
             child = children.get(branch)
             if child is None:
                 rest = content[start:]
-                children[branch] = self._new(segment, end // width, rest, self._spooled)
-                self._spooled += self._spool.write(rest)
+                children[branch] = self._new(segment, end // width, rest, self.store(rest))
                 return children[branch]
             piece = content[start : start + self._sizes[child]]
             if hash(piece) != self._hashes[child]:
@@ -84,6 +83,15 @@ class SegmentTree:
         root = next(root for root, segment in self.roots.items() if segment == top)
         return root, b"".join(map(self._read, path))
 
+    def store(self, content: bytes) -> int:
+        """Adds it to the file, and says where."""
+        self._spooled += self._spool.write(content)
+        return self._spooled - len(content)
+
+    def load(self, offset: int, size: int) -> bytes:
+        self._spool.flush()
+        return os.pread(self._spool.fileno(), size, offset)
+
     def _root(self, root: Root) -> int:
         if root not in self.roots:
             self.roots[root] = self._new(-1, 0, b"", 0)
@@ -112,5 +120,4 @@ class SegmentTree:
         return upper
 
     def _read(self, segment: int) -> bytes:
-        self._spool.flush()
-        return os.pread(self._spool.fileno(), self._sizes[segment], self._offsets[segment])
+        return self.load(self._offsets[segment], self._sizes[segment])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from prefixwall.config.schema import Config
 from prefixwall.core.rule import (
     ID_BYTES,
     PUBLIC,
@@ -25,7 +26,7 @@ from prefixwall.replay.fair_cache import FairCache, Origin
 from prefixwall.replay.options import CacheScope, Routing
 from prefixwall.replay.requests import Sender
 from prefixwall.replay.routing import Router
-from prefixwall.replay.scopes import Scope, ScopeOf, default_scope
+from prefixwall.replay.scopes import Scope, Scopes
 from prefixwall.replay.segment_cache import SegmentCache, forget_segments, segment_names
 from prefixwall.replay.size_curve import SizeCurve
 from prefixwall.replay.timeline import Step, Timeline, first_live_key
@@ -65,7 +66,7 @@ class Conditions(NamedTuple):
     # For each replica. None is unbounded.
     cache_blocks: int | None = None
     suggest_after: int = 3
-    scope_of: ScopeOf = default_scope
+    scope_of: Callable[[Sender, CacheScope | None], Scope] = Scopes(Config(), {}, ())
     # The last segment of each prompt that is published at the start.
     published: Sequence[int] = ()
     # For all tenants. None leaves each its own.
@@ -115,22 +116,31 @@ class _Servers:
         ledger = functools.partial(_SegmentLedger, edges)
         self._walls = [Wall(setup.policy, conditions.settings, new_ledger=ledger) for _ in replicas]
 
+    def place(
+        self, step: Step, requester: Requester, replica: int, public: int, now: float
+    ) -> list[bytes]:
+        """The names under which the replica's cache would hold the prompt's segments."""
+        wall, outcome = self._walls[replica], self.outcome
+        preamble, blocks = max(step.preamble, 0), step.sender.tenant_blocks
+        for_tenant = blocks and bisect.bisect(step.edges, blocks) - 1
+        placement = wall.place(requester, step.keys, now, preamble, public, for_tenant)
+        if balances := wall.selective.ledger.balances:
+            share = wall.selective.settings.tenant_bytes
+            used = share - balances.get(requester.sender, share)
+            outcome.ledger_tenants = max(outcome.ledger_tenants, len(balances))
+            outcome.ledger_bytes_per_tenant = max(outcome.ledger_bytes_per_tenant, used)
+        return segment_names(step.keys, placement)
+
     def serve(
         self,
         step: Step,
+        names: list[bytes],
         sizes: list[int],
         scope: Scope,
         replica: int,
-        approved: int,
-        published: int,
+        public: int,
     ) -> None:
-        wall, cache, outcome = self._walls[replica], self._caches[replica], self.outcome
-        requester = scope.requester
-        public = max(approved, published) if self.setup.publishes else approved
-        preamble, blocks = max(step.preamble, 0), step.sender.tenant_blocks
-        for_tenant = blocks and bisect.bisect(step.edges, blocks) - 1
-        placement = wall.place(requester, step.keys, step.seconds, preamble, public, for_tenant)
-        names = segment_names(step.keys, placement)
+        cache, outcome, requester = self._caches[replica], self.outcome, scope.requester
         if isinstance(cache, FairCache):
             shared = 0 if requester.sharing is Sharing.NONE else public
             origin = Origin(requester.sender, scope.is_guest, shared, step.seconds)
@@ -139,14 +149,9 @@ class _Servers:
             hits, foreign = cache.serve(requester.sender, names, sizes, step.reusable)
         outcome.hit_blocks += hits
         outcome.between_tenants += foreign
-        outcome.last_hit, outcome.last_approved, outcome.last_replica = hits, approved, replica
+        outcome.last_hit, outcome.last_replica = hits, replica
         if outcome.curves:
             outcome.curves[replica].serve(names, sizes, step.reusable)
-        if balances := wall.selective.ledger.balances:
-            share = wall.selective.settings.tenant_bytes
-            used = share - balances.get(requester.sender, share)
-            outcome.ledger_tenants = max(outcome.ledger_tenants, len(balances))
-            outcome.ledger_bytes_per_tenant = max(outcome.ledger_bytes_per_tenant, used)
 
     def warm(self, keys: list[bytes], sizes: list[int]) -> None:
         """A server computes each published prompt when it starts."""
@@ -190,6 +195,7 @@ class Simulation:
             setup.scope: {} for setup in setups
         }
         self._edges: list[int] = []
+        self._last_seconds = self._window_clock = 0.0
         self._servers = [
             _Servers(setup, conditions, self._edges) for setup in dict.fromkeys(setups)
         ]
@@ -201,7 +207,7 @@ class Simulation:
             for fleet, scope in {(setup.fleet, setup.scope) for setup in setups}
             if fleet.replicas > 1
         }
-        self._catalogues = {
+        self.catalogues = {
             reviews: CatalogueModel(reviews, conditions.suggest_after)
             for reviews in {setup.reviews for setup in setups}
             if reviews
@@ -223,7 +229,7 @@ class Simulation:
             servers.forget(first_live)
         for router in self.routers.values():
             router.forget(first_live)
-        for catalogue in self._catalogues.values():
+        for catalogue in self.catalogues.values():
             catalogue.forget(first_live)
 
     def _publish(self) -> None:
@@ -231,27 +237,46 @@ class Simulation:
             keys, edges = self._timeline.keys_of(last_segment)
             self._published.see(Action.PUBLISH, keys)
             for servers in self._servers:
-                if servers.setup.publishes:
+                # Tokens with the fixed day's date would never be asked for.
+                if servers.setup.publishes and not self._timeline.prints_date:
                     servers.warm(keys, _sizes(edges))
 
     def _serve(self, step: Step) -> Requester:
         scopes = {name: self._scope(step, name) for name in self._scopes}
         requester, sizes = scopes[None].requester, _sizes(step.edges)
         self._edges[:] = step.edges
-        published = self._published.see(requester.action, step.keys)
+        published = self._published.see(requester.action, step.text_keys)
         replicas = {
             (fleet, scope): router.route(step, sizes, scopes[scope].requester)
             for (fleet, scope), router in self.routers.items()
         }
         approved: dict[Reviews | None, int] = {
             reviews: catalogue.see(step, requester)
-            for reviews, catalogue in self._catalogues.items()
+            for reviews, catalogue in self.catalogues.items()
         }
+        now = self._window_time(step.seconds)
+        placed: dict[object, list[bytes]] = {}
         for servers in self._servers:
-            _, fleet, reviews, _, scope, _ = servers.setup
-            replica, public = replicas.get((fleet, scope), 0), approved.get(reviews, 0)
-            servers.serve(step, sizes, scopes[scope], replica, public, published)
+            policy, fleet, reviews, publishes, name, _ = servers.setup
+            scope, replica = scopes[name], replicas.get((fleet, name), 0)
+            servers.outcome.last_approved = public = approved.get(reviews, 0)
+            if publishes and published > public:
+                public = published
+            # Only `selective` has a state, so other setups often place a prompt alike.
+            alike = servers if policy is PolicyName.SELECTIVE else (policy, name, public)
+            if alike not in placed:
+                placed[alike] = servers.place(step, scope.requester, replica, public, now)
+            servers.serve(step, placed[alike], sizes, scope, replica, public)
         return requester
+
+    def _window_time(self, seconds: float) -> float:
+        """After a silent window, `selective`'s next starts afresh, so no stray time shifts it."""
+        window = self._conditions.settings.window_seconds
+        silence, self._last_seconds = seconds - self._last_seconds, seconds
+        self._window_clock += silence
+        if silence >= window:
+            self._window_clock = (self._window_clock // window + 1) * window
+        return self._window_clock
 
     def _scope(self, step: Step, name: CacheScope | None) -> Scope:
         known, conditions, sender = self._scopes[name], self._conditions, step.sender

@@ -2,12 +2,14 @@
 
 import hashlib
 from array import array
+from typing import TYPE_CHECKING
 
 from prefixwall.approvals.index import common_bytes
 from prefixwall.core.rule import Requester, Sharing
 from prefixwall.replay.timeline import UNKNOWN, Step, Timeline, segment_of
-from prefixwall.suggestions.anchors import anchors_of
-from prefixwall.suggestions.spoilers import Spoiler, find_spoilers
+
+if TYPE_CHECKING:
+    from prefixwall.suggestions.spoilers import Spoiler
 
 
 class Openings:
@@ -21,13 +23,18 @@ class Openings:
         self._senders: list[bytes] = []
 
     def __call__(self, step: Step, requester: Requester) -> None:
-        keys = step.keys if step.preamble == UNKNOWN else step.keys[: step.preamble]
+        keys = step.text_keys if step.preamble == UNKNOWN else step.text_keys[: step.preamble]
         if self._has_tokens and keys and requester.sharing is not Sharing.NONE:
             self._numbers.append(step.number)
             self._segments.append(segment_of(keys[-1]))
             self._senders.append(requester.sender)
 
-    def spoilers(self, suggest_after: int) -> list[Spoiler]:
+    def spoilers(self, suggest_after: int) -> list["Spoiler"]:
+        if not self._segments:
+            return []
+        # It brings in the database's library, which takes longer than a small replay of hashes.
+        from prefixwall.suggestions.spoilers import find_spoilers
+
         return find_spoilers(
             self._segments, self._senders, self._anchors, self._common_bytes, suggest_after
         )
@@ -37,6 +44,8 @@ class Openings:
         return self._timeline.index_of(self._numbers[example]) + 1
 
     def _anchors(self, segment: int) -> bytes:
+        from prefixwall.suggestions.anchors import anchors_of
+
         root, tokens = self._timeline.tree.content(segment)
         # Models share no blocks, so they must share no pieces.
         seed = hashlib.sha256(repr(root).encode()).digest()

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from prefixwall.core.rule import Action, PolicyName, Requester, Sharing
 from prefixwall.errors import PrefixWallError
+from prefixwall.replay.advice import RoutingResult, choose_routing
 from prefixwall.replay.catalogue_model import Reviews
 from prefixwall.replay.new_users import NewUsers
 from prefixwall.replay.options import CacheScope, Routing
 from prefixwall.replay.prefixes import Savings
-from prefixwall.replay.simulation import Conditions, Fleet, Outcome, Setup, Simulation
+from prefixwall.replay.simulation import Conditions, Fleet, Setup, Simulation
 from prefixwall.replay.spoilers import Openings
 from prefixwall.replay.timeline import Step, Timeline
 
@@ -26,18 +26,11 @@ _FEWEST_PLAN_REVIEWS = 10
 @dataclass(frozen=True)
 class Question:
     policies: Sequence[PolicyName] = tuple(PolicyName)
-    fleet: Fleet | None = None
+    replicas: int | None = None
+    # None follows the advice.
+    routing: Routing | None = None
     approve_every: float | None = None
     with_curves: bool = False
-
-
-class Trial(NamedTuple):
-    """A routing key, on a fleet."""
-
-    routing: Routing
-    is_salted: bool
-    outcome: Outcome
-    skew: float
 
 
 class Study:
@@ -45,46 +38,55 @@ class Study:
 
     The plan is `isolate` with the catalogue, which is what `prefixwall init` sets up. The salt has
     the same cache scopes, so that what keeping users apart costs is not charged to approvals.
+    `on_step` is called in each pass over the trace.
     """
 
-    def __init__(self, timeline: Timeline, question: Question, conditions: Conditions) -> None:
+    def __init__(
+        self, timeline: Timeline, question: Question, conditions: Conditions, on_step: Observer
+    ) -> None:
         self.timeline, self.question, self.conditions = timeline, question, conditions
-        self.fleet = fleet = question.fleet or Fleet()
-        self.trial_replicas = fleet.replicas if fleet.replicas > 1 else TRIAL_REPLICAS
         self.reviews = _plan_reviews(timeline, question.approve_every)
-        asked = Reviews(question.approve_every) if question.approve_every else None
         publishes = bool(conditions.published) or any(
             sender.action is not Action.SERVE for sender in timeline.senders
         )
         # Where no block ever goes, the quicker model of a stock pool gives the same hits.
-        self.is_fair = is_fair = bool(conditions.cache_blocks or conditions.pool.ttl_seconds)
-        rows = {
-            policy: Setup(
-                policy, fleet, asked, publishes, is_fair=is_fair and policy is not PolicyName.OPEN
-            )
-            for policy in question.policies
-        }
-        # These three always run, as the advice rests on them.
-        unprotected = Setup(PolicyName.OPEN, fleet, asked, publishes)
-        salt = Setup(PolicyName.ISOLATE, fleet, None, publishes=False)
-        plan = Setup(PolicyName.ISOLATE, fleet, self.reviews, publishes, is_fair=is_fair)
+        self.is_fair = bool(conditions.cache_blocks or conditions.pool.ttl_seconds)
+        salt = Setup(PolicyName.ISOLATE, publishes=False)
+        plan = salt._replace(reviews=self.reviews, publishes=publishes, is_fair=self.is_fair)
+
+        replicas = question.replicas or 1
+        self.trial_replicas = replicas if replicas > 1 else TRIAL_REPLICAS
+        self._trial_setups = [
+            setup._replace(fleet=Fleet(self.trial_replicas, routing))
+            for setup in ((plan, salt) if replicas > 1 else (plan,))
+            for routing in (Routing.CONVERSATION, Routing.TENANT)
+        ]
+        self.fleet, trials = Fleet(replicas, question.routing or Routing.CONVERSATION), None
+        if replicas > 1 and not question.routing:
+            # Every row is for the routing that is advised, so that has to be known first.
+            self._trials = trials = Simulation(timeline, self._trial_setups, conditions)
+            trials.run([on_step])
+            self.fleet = Fleet(replicas, choose_routing(self.trials())[0])
+
+        salt, plan = salt._replace(fleet=self.fleet), plan._replace(fleet=self.fleet)
+        asked = self.reviews._replace(by_hand_too=False) if question.approve_every else None
+        rows = {policy: plan._replace(policy=policy, reviews=asked) for policy in PolicyName}
+        # The salt, the plan and this always run, as the advice rests on them.
+        rows[PolicyName.OPEN] = unprotected = rows[PolicyName.OPEN]._replace(is_fair=False)
+        rows = {policy: rows[policy] for policy in question.policies}
         scopes = {
             scope: salt if scope is conditions.scope else salt._replace(scope=scope)
             for scope in (CacheScope.POOLED, CacheScope.TENANT, CacheScope.USER)
             if timeline.users
         }
-        self._trials = [
-            plan._replace(fleet=Fleet(self.trial_replicas, routing))
-            for routing in (Routing.CONVERSATION, Routing.TENANT)
-        ]
-        if fleet.replicas > 1:
-            self._trials.append(salt._replace(fleet=Fleet(fleet.replicas, Routing.TENANT)))
+        shown = [salt, plan, *rows.values(), *scopes.values()]
         self._simulation = Simulation(
             timeline,
-            [*rows.values(), unprotected, salt, plan, *self._trials, *scopes.values()],
+            [*shown, unprotected, *(() if trials else self._trial_setups)],
             conditions,
-            {*rows.values(), plan, *scopes.values()} if question.with_curves else (),
+            shown if question.with_curves else (),
         )
+        self._trials = trials or self._simulation
         outcomes = self._simulation.outcomes
         self.policies = {policy: outcomes[setup] for policy, setup in rows.items()}
         self.open, self.salt, self.plan = outcomes[unprotected], outcomes[salt], outcomes[plan]
@@ -93,39 +95,46 @@ class Study:
         self.unshared_requests = 0
         self.savings = Savings(self.plan, self.salt)
         self.openings = Openings(timeline)
+        self._on_step = on_step
 
     def run(self, observers: Sequence[Observer] = ()) -> None:
         own: list[Observer] = [self.savings, self.openings, self._count_unshared, self.new_users]
-        self._simulation.run([*own, *observers])
+        self._simulation.run([*own, *observers, self._on_step])
 
     def _count_unshared(self, _: Step, requester: Requester) -> None:
         self.unshared_requests += requester.sharing is Sharing.NONE
+
+    @property
+    def awaits_first_approval(self) -> bool:
+        return self._simulation.catalogues[self.reviews].awaits_first_approval
 
     @property
     def skew(self) -> float:
         router = self._simulation.routers.get((self.fleet, None))
         return router.skew if router else 1.0
 
-    def trials(self) -> list[Trial]:
-        simulation = self._simulation
+    def trials(self) -> list[RoutingResult]:
         return [
-            Trial(
+            RoutingResult(
                 setup.fleet.routing,
                 setup.reviews is None,
-                simulation.outcomes[setup],
-                simulation.routers[setup.fleet, None].overall_skew,
+                self._trials.outcomes[setup].hit_blocks / self.timeline.blocks,
+                self._trials.routers[setup.fleet, None].overall_skew,
             )
-            for setup in self._trials
+            for setup in self._trial_setups
         ]
 
 
 def _plan_reviews(timeline: Timeline, approve_every: float | None) -> Reviews:
-    if approve_every and not timeline.duration:
+    by_hand_too = timeline.known_preambles < len(timeline)
+    if not approve_every:
+        # Counted in requests, so that neither a stray time nor a silence moves a review.
+        hourly = timeline.usual_requests_in(_PLAN_REVIEW_SECONDS)
+        every = max(min(hourly, len(timeline) // _FEWEST_PLAN_REVIEWS), 1)
+        return Reviews(every, in_requests=True, by_hand_too=by_hand_too)
+    if not timeline.duration:
         raise PrefixWallError(
             "--approve-every needs times, and in this trace no time passes. Name the field that "
             "has them with --time-field, or leave the flag out."
         )
-    if not timeline.duration:
-        return Reviews(max(len(timeline) // _FEWEST_PLAN_REVIEWS, 1), True, by_hand_too=True)
-    usual = min(_PLAN_REVIEW_SECONDS, timeline.duration / _FEWEST_PLAN_REVIEWS)
-    return Reviews(approve_every or usual, by_hand_too=True)
+    return Reviews(approve_every, by_hand_too=by_hand_too)

@@ -1,5 +1,6 @@
 """A whole trace in a few bytes for each request, in order of time."""
 
+import bisect
 import math
 import zlib
 from array import array
@@ -30,6 +31,8 @@ class Step(NamedTuple):
     preamble: int
     reusable: int
     conversation: int
+    # One for each of `keys`. Equal text has equal ones, whatever date the template printed.
+    text_keys: list[bytes]
 
 
 def first_live_key(number: int) -> bytes:
@@ -38,10 +41,17 @@ def first_live_key(number: int) -> bytes:
 
 
 class Timeline:
-    def __init__(self, requests: Iterable[Request], spool: BinaryIO) -> None:
+    def __init__(
+        self, requests: Iterable[Request], spool: BinaryIO, keep_openings: bool = False
+    ) -> None:
         self.tree = SegmentTree(spool)
-        self.blocks = 0
-        self.has_preambles = False
+        self.blocks = self.known_preambles = 0
+        # By a request's place in the trace: the last segment of its `Prompt.undated`.
+        self._undated: dict[int, int] = {}
+        # Where each `Prompt.opening` is stored: by its hash, and by a request's place.
+        self._keep_openings = keep_openings
+        self._stored: dict[int, tuple[int, int]] = {}
+        self._openings: dict[int, tuple[int, int]] = {}
         self._senders: list[Sender] = []
         self._last_segments, self._preambles, self._reusable = array("i"), array("i"), array("i")
         self._conversations, self._seconds = array("I"), array("d")
@@ -65,6 +75,20 @@ class Timeline:
     @property
     def duration(self) -> float:
         return self._seconds[self._order[-1]] if self._order else 0.0
+
+    @property
+    def prints_date(self) -> bool:
+        return bool(self._undated)
+
+    def usual_requests_in(self, seconds: float) -> int:
+        """The median, over requests, of how many came in so long a time around each."""
+        times = np.sort(np.frombuffer(self._seconds))
+        counts = times.searchsorted(times + seconds / 2) - times.searchsorted(times - seconds / 2)
+        return int(np.median(counts))
+
+    def opening_of(self, number: int) -> bytes:
+        stored = self._openings.get(self._order[number])
+        return self.tree.load(*stored) if stored else b""
 
     @property
     def senders(self) -> set[Sender]:
@@ -98,6 +122,7 @@ class Timeline:
         for number, index in enumerate(self._order):
             last, preamble = self._last_segments[index], self._preambles[index]
             keys, edges = self.keys_of(last)
+            undated = self._undated.get(index)
             yield Step(
                 number,
                 self._seconds[index],
@@ -108,16 +133,37 @@ class Timeline:
                 preamble if preamble == UNKNOWN else edges.index(preamble),
                 edges.index(self._reusable[index]),
                 self._conversations[index],
+                keys if undated is None else self._text_keys(keys, edges, undated),
             )
 
+    def _text_keys(self, keys: list[bytes], edges: list[int], undated: int) -> list[bytes]:
+        """For each segment, the undated prompt's that has its last block.
+
+        Dates differ in length by a token or two, so a block's number is the same in both.
+        """
+        text_keys, text_edges = self.keys_of(undated)
+        places = (bisect.bisect_left(text_edges, stop) - 1 for stop in edges[1:])
+        return [
+            text_keys[place] if place < len(text_keys) else key
+            for place, key in zip(places, keys, strict=True)
+        ]
+
     def _add(self, request: Request) -> None:
-        prompt, tree = request.prompt, self.tree
+        prompt, tree, index = request.prompt, self.tree, len(self._last_segments)
         last = tree.add(prompt)
         blocks = reusable = tree.stops[last]
         preamble = UNKNOWN
         if prompt.preamble_blocks is not None:
-            preamble, self.has_preambles = min(prompt.preamble_blocks, blocks), True
+            preamble = min(prompt.preamble_blocks, blocks)
+            self.known_preambles += 1
             tree.cut(last, preamble)
+        if prompt.undated is not None:
+            self._undated[index] = tree.add(prompt._replace(content=prompt.undated))
+            tree.cut(self._undated[index], max(preamble, 0))
+        if self._keep_openings and (opening := prompt.opening):
+            if hash(opening) not in self._stored:
+                self._stored[hash(opening)] = tree.store(opening), len(opening)
+            self._openings[index] = self._stored[hash(opening)]
         if request.sender.tenant_blocks:
             tree.cut(last, request.sender.tenant_blocks)
         if prompt.tokens:
@@ -129,13 +175,13 @@ class Timeline:
                 reusable = min((prompt.tokens - 1) // prompt.block_size, blocks)
                 tree.cut(last, reusable)
         if request.sender.tenant is None:
-            self._sessions.add(len(self._last_segments), request, last)
+            self._sessions.add(index, request, last)
         self._stated_block_size = prompt.block_size or self._stated_block_size
         self.blocks += blocks
         self._last_segments.append(last)
         self._preambles.append(preamble)
         self._reusable.append(reusable)
-        self._conversations.append(zlib.crc32(prompt.conversation or _opening(prompt)))
+        self._conversations.append(zlib.crc32(prompt.conversation or _beginning(prompt)))
         self._seconds.append(math.nan if request.seconds is None else request.seconds)
 
     def _sort(self) -> "array[int]":
@@ -157,13 +203,20 @@ class Timeline:
 
     def _make_keys(self) -> list[bytes]:
         """A key starts with the number of the last request that has the segment."""
-        self.tree.finish()
-        parents = self.tree.parents
-        last_use = [-1] * len(parents)
+        tree = self.tree
+        for index, undated in self._undated.items():
+            # An approval may end wherever two texts part, even if they were sent on different days.
+            last = self._last_segments[index]
+            own = {tree.stops[each] for each in tree.path(last)}
+            for stop in {tree.stops[each] for each in tree.path(undated)} - own:
+                tree.cut(last, stop)
+        tree.finish()
+        last_use = [-1] * len(tree.parents)
         for number in reversed(range(len(self))):
-            segment = self._last_segments[self._order[number]]
-            while segment >= 0 and last_use[segment] < 0:
-                last_use[segment], segment = number, parents[segment]
+            index = self._order[number]
+            for segment in (self._last_segments[index], self._undated.get(index, -1)):
+                while segment >= 0 and last_use[segment] < 0:
+                    last_use[segment], segment = number, tree.parents[segment]
         self._keys = [
             first_live_key(max(number, 0)) + segment.to_bytes(8)
             for segment, number in enumerate(last_use)
@@ -175,5 +228,5 @@ def segment_of(key: bytes) -> int:
     return int.from_bytes(key[8:])
 
 
-def _opening(prompt: Prompt) -> bytes:
+def _beginning(prompt: Prompt) -> bytes:
     return prompt.content[: ((prompt.preamble_blocks or 0) + 1) * prompt.block_bytes]

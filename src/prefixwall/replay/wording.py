@@ -9,6 +9,8 @@ from prefixwall.core.rule import PolicyName
 from prefixwall.core.settings import SelectiveSettings
 from prefixwall.replay.findings import Findings, Row, Users
 from prefixwall.replay.options import CacheScope
+from prefixwall.replay.simulation import Outcome
+from prefixwall.replay.traces.model import counted
 from prefixwall.suggestions.display.escaping import visible
 
 PLAN = "approved prefixes"
@@ -37,8 +39,21 @@ def lead(findings: Findings) -> list[str]:
             for each in findings.spoilers[:1]
             if each.saved_tokens
         ),
-        f'On a fleet, set routing = "{advice.routing}": {advice.routing_reason}.',
+        _about_routing(findings),
     ]
+
+
+def _about_routing(findings: Findings) -> str:
+    advice, (replicas, routing) = findings.advice, findings.study.fleet
+    advised = f'On a fleet, set routing = "{advice.routing}": {advice.routing_reason}.'
+    if replicas == 1:
+        return f"{advised} The saving above is for one server. Give --replicas for a fleet's."
+    if routing is advice.routing:
+        return f"{advised} The saving above is for {replicas} replicas, routed that way."
+    return (
+        f"{advised} Approved prefixes would then save {findings.advised_saving():.1%}, against a "
+        f"first row that is routed alike. The saving above is for --routing {routing}."
+    )
 
 
 def against(findings: Findings) -> str:
@@ -71,8 +86,28 @@ def _about_users(findings: Findings, users: Users) -> Iterator[str]:
 
 
 def named_rows(findings: Findings) -> dict[str, Row]:
+    """A policy whose setup is that of one of the first two rows has no row of its own."""
+    repeats = _repeats(findings)
     rows = {_salt(findings): findings.salt, PLAN: findings.plan}
-    return rows | {str(name): row for name, row in (findings.policies | findings.baselines).items()}
+    rows |= {str(name): row for name, row in findings.policies.items() if name not in repeats}
+    return rows | findings.baselines
+
+
+def named_outcomes(findings: Findings) -> dict[str, Outcome]:
+    study = findings.study
+    outcomes = {_salt(findings): study.salt, PLAN: study.plan}
+    outcomes |= {str(name): each for name, each in study.policies.items()}
+    return outcomes | {f'scope = "{scope}"': each for scope, each in study.scopes.items()}
+
+
+def _repeats(findings: Findings) -> dict[PolicyName, str]:
+    study = findings.study
+    return {
+        policy: name
+        for policy, outcome in study.policies.items()
+        for name, other in ((_salt(findings), study.salt), (PLAN, study.plan))
+        if outcome is other
+    }
 
 
 def sections(findings: Findings, most_prefixes: int) -> Iterator[Section]:
@@ -140,7 +175,7 @@ def _prefixes(findings: Findings, most: int) -> Section:
         notes.append(f"--json and --report list all {len(prefixes):,}.")
     if any(prefix.by_hand for prefix in prefixes):
         notes.append(
-            "A prefix marked `publish` is in requests with no known preamble, such as raw prompts. "
+            'A prefix marked "publish" is in requests with no known preamble, such as raw prompts. '
             "The catalogue suggests nothing of those, so it must be published by hand."
         )
     return Section(
@@ -197,7 +232,7 @@ def _routing(findings: Findings) -> Section:
 def _reviews(findings: Findings) -> str:
     study = findings.study
     every = study.reviews.every
-    period = f"{every:,.0f} requests" if study.reviews.in_requests else _duration(every)
+    period = counted(int(every), "request") if study.reviews.in_requests else _duration(every)
     rows = f'every row but "{_salt(findings)}"' if study.question.approve_every else f'"{PLAN}"'
     return f"In {rows}, the operator approves all suggestions every {period}."
 
@@ -210,6 +245,8 @@ def _duration(seconds: float) -> str:
 
 
 def _policy_notes(findings: Findings) -> Iterator[str]:
+    for policy, name in _repeats(findings).items():
+        yield f'{policy} has no row of its own, since here it is the row "{name}".'
     if row := findings.policies.get(PolicyName.SELECTIVE):
         defaults = SelectiveSettings()
         tenants, each = row.ledger_tenants, row.ledger_bytes_per_tenant

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,9 @@ from prefixwall.replay.traces.tokenizing import Encoder, bounded_cache, pack_tok
 _PREAMBLE_CACHE_BYTES = 32 * 2**20
 _CONVERSATION_BYTES = 16
 _TURN_SETTINGS = ("add_generation_prompt", "continue_final_message", "documents")
+# A number outside this range, 2001 to 2286, counts from a trace's start or is a stray.
+_FIRST_EPOCH, _LAST_EPOCH = 10**9, 10**10
+_FIXED_DAY = datetime(2026, 1, 15, 12, tzinfo=UTC)
 
 
 @functools.cache
@@ -50,18 +54,33 @@ class Draft(NamedTuple):
 
     # Text, or packed token ids.
     source: str | bytes
-    # The tokens that follow from a chat's opening alone. None for a raw prompt.
-    opening: bytes | None
     model: str
     conversation: bytes
+    # The tokens that follow from a chat's opening alone. None for a raw prompt.
+    preamble: bytes | None = None
+    # As in `Prompt`.
+    opening: bytes = b""
+    undated: str | None = None
+
+
+class _Clock:
+    """Stands in for `strftime_now`, which is how a chat template learns the date."""
+
+    def __init__(self, now: datetime) -> None:
+        self._now = now
+        self.printed: list[str] = []
+
+    def __call__(self, format: str) -> str:
+        self.printed.append(self._now.strftime(format))
+        return self.printed[-1]
 
 
 class Renderer:
     def __init__(self, model: str, block_size: int) -> None:
         self._model, self._block_size = model, block_size
-        self._openings = bounded_cache(_PREAMBLE_CACHE_BYTES)
+        self._preambles = bounded_cache(_PREAMBLE_CACHE_BYTES)
         self._used = False
-        self._unprinted_tools = 0
+        self._unprinted_tools = self._dated = self._dateless = 0
 
     def draft(
         self, content: Content, model: str, cache_key: object = None, seconds: float | None = None
@@ -69,35 +88,37 @@ class Renderer:
         """`seconds` is the request's time since 1970, or None if the log gives no date."""
         if isinstance(content, Chat):
             name = _conversation({"messages": content.messages, "prompt_cache_key": cache_key})
-            return Draft(self._chat_text(content), self._opening(content), model, name)
+            return self._chat_draft(content, model, name, seconds)
         name = _conversation({"prompt": content, "prompt_cache_key": cache_key})
         if isinstance(content, str):
-            return Draft(_checked(content), None, model, name)
+            return Draft(_checked(content), model, name)
         try:
-            return Draft(pack_tokens(content), None, model, name)
+            return Draft(pack_tokens(content), model, name)
         except OverflowError:
             raise RecordError("token ids must be between 0 and 2**32") from None
 
     def finish(self, drafts: Sequence[Draft]) -> Iterator[Prompt]:
-        texts = [(d.source, d.opening is None) for d in drafts if isinstance(d.source, str)]
+        texts = [(d.source, d.preamble is None) for d in drafts if isinstance(d.source, str)]
         raws = iter(self._encoder.raw([text for text, raw in texts if raw]) if texts else ())
         chats = iter(
             self._encoder.rendered([text for text, raw in texts if not raw]) if texts else ()
         )
-        block_bytes = self._block_size * TOKEN_BYTES
-        for source, opening, model, conversation in drafts:
+        for source, model, conversation, preamble, opening, undated in drafts:
             tokens = (
-                source if isinstance(source, bytes) else next(raws if opening is None else chats)
+                source if isinstance(source, bytes) else next(raws if preamble is None else chats)
             )
             yield Prompt(
-                tokens[: len(tokens) - len(tokens) % block_bytes],
-                block_bytes,
+                self._whole_blocks(tokens),
+                self._block_size * TOKEN_BYTES,
                 True,
                 len(tokens) // TOKEN_BYTES,
                 self._block_size,
-                None if opening is None else _common_tokens(opening, tokens) // self._block_size,
+                None if preamble is None else _common_tokens(preamble, tokens) // self._block_size,
                 model,
                 conversation,
+                opening,
+                # All but the piece with the date has just been tokenised.
+                self._whole_blocks(self._encoder.rendered([undated])[0]) if undated else None,
             )
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -116,6 +137,17 @@ class Renderer:
             yield (
                 f"Its chat template leaves out the tools of {requests}. Name the model that served "
                 "them with --model."
+            )
+        if self._dated:
+            yield (
+                "Its chat template prints the date, so each request was rendered at its own time, "
+                "in UTC. An approval outlasts the date, but the cache starts cold at each new one."
+            )
+        if self._dateless:
+            requests = counted(self._dateless, "request")
+            yield (
+                f"Its chat template prints the date, but the log gives none for {requests}. Those "
+                "were rendered on one day, which overstates the hits if they were sent on several."
             )
 
     @functools.cached_property
@@ -145,19 +177,30 @@ class Renderer:
         parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
         return {*parameters, "self", "messages", "conversations"} - set(_TURN_SETTINGS)
 
-    def _chat_text(self, chat: Chat) -> str:
+    def _whole_blocks(self, tokens: bytes) -> bytes:
+        return tokens[: len(tokens) - len(tokens) % (self._block_size * TOKEN_BYTES)]
+
+    def _chat_draft(self, chat: Chat, model: str, name: bytes, seconds: float | None) -> Draft:
         if "tools" not in self._template and chat.tools:
             self._unprinted_tools += 1
+        date = None
+        if seconds is not None and _FIRST_EPOCH <= seconds < _LAST_EPOCH:
+            date = datetime.fromtimestamp(seconds, UTC)
+        clock = _Clock(date or _FIXED_DAY)
         try:
-            text = self._render(chat)
+            text = self._render(chat, clock)
+            undated = self._render(chat, _Clock(_FIXED_DAY)) if clock.printed else None
         except Exception as error:
             raise RecordError(
                 f"the chat template of {self._model} rejects these messages "
                 f"({type(error).__name__}). Name the model that served them with --model"
             ) from None
-        return _checked(text)
+        if undated:
+            self._dated += date is not None
+            self._dateless += date is None
+        return Draft(_checked(text), model, name, *self._opening(chat, clock), undated)
 
-    def _render(self, chat: Chat) -> str:
+    def _render(self, chat: Chat, clock: _Clock) -> str:
         messages = chat.messages
         if any(message["role"] == "developer" for message in messages) and not (
             '"developer"' in self._template or "'developer'" in self._template
@@ -165,14 +208,15 @@ class Renderer:
             messages = _with_one_system_message(messages)
         settings = {k: v for k, v in chat.settings.items() if k not in self._reserved_settings}
         settings.setdefault("add_generation_prompt", not settings.get("continue_final_message"))
+        settings["strftime_now"] = clock
         return str(
             self._tokenizer.apply_chat_template(
                 messages, tools=chat.tools or None, tokenize=False, **settings
             )
         )
 
-    def _opening(self, chat: Chat) -> bytes:
-        """As the server finds it: see `prefixwall.approvals.drafts`."""
+    def _opening(self, chat: Chat, clock: _Clock) -> tuple[bytes, bytes]:
+        """Its tokens and its body. As the server finds it: see `prefixwall.approvals.drafts`."""
         turns = list(itertools.takewhile(lambda m: m["role"] in OPENING_ROLES, chat.messages))
         switches = {
             name: value
@@ -180,18 +224,17 @@ class Renderer:
             if name not in _TURN_SETTINGS
             and (isinstance(value, bool) or name == "reasoning_effort")
         }
-        key = hashlib.sha256(
-            json.dumps([turns, chat.tools, switches], default=str).encode()
-        ).digest()
-        if (known := self._openings.get(key)) is None:
-            known = self._learn_opening(Chat(turns, chat.tools, switches))
-            remember(self._openings, key, known)
-        return known
+        body = json.dumps({"messages": turns, "tools": chat.tools}, default=str).encode()
+        key = hashlib.sha256(body + repr((switches, clock.printed)).encode()).digest()
+        if (known := self._preambles.get(key)) is None:
+            known = self._learn_preamble(Chat(turns, chat.tools, switches), clock)
+            remember(self._preambles, key, known)
+        return known, body
 
-    def _learn_opening(self, opening: Chat) -> bytes:
+    def _learn_preamble(self, opening: Chat, clock: _Clock) -> bytes:
         chats = ([*opening.messages, {"role": "user", "content": turn}] for turn in DUMMY_TURNS)
         try:
-            texts = [_checked(self._render(opening._replace(messages=chat))) for chat in chats]
+            texts = [_checked(self._render(opening._replace(messages=c), clock)) for c in chats]
         except Exception:
             # The server also gives no preamble where the template refuses a dummy turn.
             return b""
