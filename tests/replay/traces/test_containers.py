@@ -154,11 +154,12 @@ def test_a_container_that_is_cut_short_is_refused(read, form):
         (json.dumps(RECORDS)[:-1] + ', {"secret', "item 5: not valid JSON"),
         (json.dumps({"data": [{"prompt": "secret"}]}), "item 1 of its list: no tenant"),
         (parquet(pa.table({"user": ["a", None], "prompt": [[1], [2]]})), "row 2: no tenant"),
+        (parquet(pa.table({"user": pa.array([b"secret\xff"]).view(pa.string())})), "damaged"),
         (zipped({"[Content_Types].xml": ""}), "Save it as CSV"),
         (b"SQLite format 3\0secret", "nor Parquet"),
         ("user,prompt,prompt\na,secret,b", 'two columns are called "prompt"'),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_error_says_where_and_quotes_nothing(read, content, message):
     with pytest.raises(PrefixWallError, match=message) as error:
@@ -201,7 +202,10 @@ def test_the_notes_name_the_list_that_was_streamed(read):
     assert 'only the list "entries"' in read(PLAIN["large wrapper"]).notes
 
 
-def test_a_list_inside_one_large_request_is_no_list_of_records(read):
-    body = {"tools": [{"name": "t", "params": {}}], "padding": "x" * HEAD_BYTES, "prompt": [1]}
+@pytest.mark.parametrize(
+    "fields", [{"tools": [{"name": "t", "params": {}}]}, {"prompt": [1], "files": [{"data": 1}]}]
+)
+def test_a_list_inside_one_large_request_is_no_list_of_records(read, fields):
+    body = fields | {"padding": "x" * HEAD_BYTES, "prompt": [1]}
 
     assert read([{"body": body, "tenant": tenant} for tenant in "ab"]).tenants == ["a", "b"]

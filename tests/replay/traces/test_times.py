@@ -46,3 +46,9 @@ def test_no_part_of_a_date_is_guessed(read, text):
 
 def test_a_zero_in_the_first_record_does_not_change_how_the_others_are_read(read):
     assert read(at(0, MARCH, MARCH + 1)).seconds == [0, MARCH, MARCH + 1]
+
+
+def test_an_exponent_is_refused_only_where_it_has_rounded_a_date(read):
+    assert read(at("1.5E+03")).seconds == [1.5]
+    with pytest.raises(PrefixWallError, match="rounded number"):
+        read(at("1.77232E+12"))

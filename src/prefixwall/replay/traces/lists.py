@@ -63,7 +63,7 @@ def streamed_items(stream: IO[bytes], path: str) -> Iterator[object]:
                     _refuse_leftovers(rest.value)
             yield event
 
-    return iter(ijson.items(events(), inside))
+    yield from ijson.items(events(), inside)
 
 
 def _refuse_leftovers(rest: Record) -> None:
