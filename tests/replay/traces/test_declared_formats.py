@@ -174,3 +174,12 @@ def test_a_system_field_outside_the_request_is_no_system_text(read):
 @pytest.mark.parametrize("holder", ["body", "proxy_server_request"])
 def test_the_end_user_has_the_name_that_a_server_gives_it(read, names, holder):
     assert read([{"team_id": "t", holder: {"prompt": [1], **names}}]).users == [end_user(names)]
+
+
+@pytest.mark.parametrize("field", ["data.tenant", "Kunde #"])
+def test_a_flag_takes_the_very_field_that_it_names(read, field):
+    record = {"tenant": "no", "Kunde #": "t", "prompt": [9], "data": {"tenant": "t", "prompt": [1]}}
+
+    found = read([record], tenant_field=field, prompt_field="data.prompt")
+
+    assert (found.tenants, found.fields["prompt"]) == (["t"], {"data.prompt": 1})

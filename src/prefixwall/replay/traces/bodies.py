@@ -13,8 +13,6 @@ from prefixwall.replay.traces import chats, names
 from prefixwall.replay.traces.fields import (
     SHAPES_KEPT,
     Flat,
-    Lookup,
-    Paths,
     Shape,
     at,
     broken_json,
@@ -22,6 +20,7 @@ from prefixwall.replay.traces.fields import (
     first_filled,
     is_cut_short,
     looks_like_json,
+    path_of,
 )
 from prefixwall.replay.traces.formats import Format
 from prefixwall.replay.traces.hashes import whole_number
@@ -34,7 +33,6 @@ from prefixwall.replay.traces.model import (
     plain_name,
     plain_names,
 )
-from prefixwall.replay.traces.recognition import named
 
 _CONVERSATIONS, _MESSAGES, _INPUTS, _REQUESTS = map(
     plain_names, (names.CONVERSATIONS, names.MESSAGES, names.INPUTS, names.REQUESTS)
@@ -161,13 +159,15 @@ def prompt_labels(
     shape: Shape, kind: Format, prompt_field: str | None, is_row: bool
 ) -> tuple[dict[str, str], list[str]]:
     """The fields that may be the prompt, with their plain names, and the objects around them."""
-    paths: Paths = kind.prompts + kind.columns * is_row
     if prompt_field:
-        inside = Lookup((prompt_field,), (*names.CONVERSATIONS.split(), *names.PROMPTS.split()))
-        paths = (inside, *named(f". {names.REQUESTS} input", prompt_field))
+        places = f". {names.REQUESTS} input"
+        inside = f"{names.CONVERSATIONS} {names.PROMPTS}".split()
+        spelt = (*(f"{prompt_field}.{name}" for name in inside), prompt_field)
+        labels = (label for one in spelt for label in shape.named(one, places))
+        found = {label: plain_name(label.rpartition(".")[2]) for label in labels}
+        return found, shape.holders(path_of(f"{prompt_field}.any", places))
+    paths = kind.prompts + kind.columns * is_row
     found = shape.find(paths)
-    if prompt_field:
-        found = {label: plain_name(label.rpartition(".")[2]) for label in found}
     if is_row and (last := next((one for one in found if plain_name(one) == "input"), None)):
         # In a table, any other column is likelier to be the prompt.
         found[last] = found.pop(last)

@@ -11,6 +11,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from prefixwall.replay.traces.model import Record, RecordError, is_filled, is_null, plain_name
@@ -48,6 +49,11 @@ def at(places: str, names: str) -> Paths:
     return (Lookup(tuple(places.split()), tuple(names.split())),)
 
 
+def path_of(field: str, places: str = ".") -> Paths:
+    """Of one field, whose name may have spaces in it."""
+    return (Lookup(tuple(places.split()), (field,)),)
+
+
 def objects_on(paths: Paths, requests: Iterable[str] = ()) -> set[str]:
     """The objects that must be opened to reach these paths, if `$` is any of `requests`."""
     spelt = {
@@ -64,7 +70,8 @@ def objects_on(paths: Paths, requests: Iterable[str] = ()) -> set[str]:
 class Shape:
     """One set of labels. A log has few such sets, so paths are looked up once in each."""
 
-    def __init__(self, labels: Iterable[str]) -> None:
+    def __init__(self, labels: tuple[str, ...]) -> None:
+        self._all = labels
         self._labels = sorted(filter(_LABEL.fullmatch, labels), key=lambda one: one.count("."))
         self._places = defaultdict[str, dict[str, list[str]]](dict)
         for label in self._labels:
@@ -78,11 +85,18 @@ class Shape:
         found: dict[str, str] = {}
         for places, names in paths:
             for inside, start in self._within(places, request):
-                for name in map(_plain_path, names):
+                for name in _plain_paths(names):
                     for label in inside.get(name, ()):
                         if label.startswith(start):
                             found.setdefault(label, name)
         return found
+
+    def named(self, field: str, places: str, request: str = "") -> list[str]:
+        """The labels of a field that a flag names. An envelope that it mentions must be there."""
+        if field in self._all:
+            return [field]
+        found = self.find(path_of(field, places), request)
+        return [label for label in found if plain_name(label).endswith(plain_name(field))]
 
     def like(self, pattern: re.Pattern[str], places: str, request: str = "") -> list[str]:
         """The labels directly in these places whose names fit."""
@@ -109,7 +123,8 @@ class Shape:
                 yield inside, request if "$" in place else ""
 
 
-class Flat(NamedTuple):
+@dataclass(slots=True)
+class Flat:
     # By label.
     values: Record
     shape: Shape
@@ -133,14 +148,18 @@ class Flattener:
         self._objects = objects
         self._keys = functools.lru_cache(SHAPES_KEPT)(self._sort_keys)
         self._shape = functools.lru_cache(SHAPES_KEPT)(Shape)
+        self._shape_if_flat = functools.lru_cache(SHAPES_KEPT)(self._flat_shape)
 
     def flatten(self, record: Record) -> Flat:
-        keys = self._keys("", labels := tuple(record))
-        if not (keys.to_open or keys.numbered):
-            return Flat(record, self._shape(labels))
+        if shape := self._shape_if_flat(tuple(record)):
+            return Flat(record, shape)
         values: Record = {}
         broken = tuple(self._add(record, "", values))
         return Flat(values, self._shape(tuple(values)), broken)
+
+    def _flat_shape(self, keys: tuple[str, ...]) -> Shape | None:
+        _, to_open, numbered = self._keys("", keys)
+        return None if to_open or numbered else self._shape(keys)
 
     def _add(self, holder: Record, path: str, values: Record) -> Iterator[str]:
         labels, to_open, numbered = self._keys(path, tuple(holder))
@@ -235,8 +254,14 @@ def _steps(path: str) -> tuple[str, ...]:
     return (*(step for step in outer if step and step not in _ENVELOPES), last)
 
 
+@functools.lru_cache(4096)
 def _plain_path(path: str) -> str:
     return "".join(_steps(path))
+
+
+@functools.lru_cache(SHAPES_KEPT)
+def _plain_paths(paths: tuple[str, ...]) -> list[str]:
+    return list(map(_plain_path, paths))
 
 
 def _is_among(label: str, objects: set[str]) -> bool:

@@ -23,9 +23,8 @@ Condition = dict[Paths, Callable[[Any], object]]
 _OUTER = ". wrapper resource"
 _PARAMETERS = "model_parameters extra_body config"
 _IN_REQUEST = "$ $.metadata $.litellm_metadata $.headers $.extra_body $.config"
-_ANYWHERE = (
-    f"{_OUTER} {names.ANNEXES} {_PARAMETERS} {_IN_REQUEST} request request.headers req.headers"
-)
+_AROUND_BODY = "request request.metadata request.headers req req.headers"
+_ANYWHERE = f"{_OUTER} {names.ANNEXES} {_PARAMETERS} {_IN_REQUEST} {_AROUND_BODY}"
 _OBSERVATION_KEYS = ("traceId", "trace_id", "startTime", "start_time")
 _RESPONSES = ". response response.body output model_output full_response"
 

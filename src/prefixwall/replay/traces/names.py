@@ -52,7 +52,7 @@ OPTIONS = "cache_salt prompt_cache_key previous_response_id cached_content"
 ANNEXES = "metadata litellm_metadata properties request_properties headers"
 REQUESTS = (
     "proxy_server_request proxy_server_request.body body request request_body request_json "
-    "model_input full_request"
+    "req.body model_input full_request"
 )
 
 # The notes name such fields when they are passed over. These match plain names.

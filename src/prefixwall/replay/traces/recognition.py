@@ -10,22 +10,17 @@ from prefixwall.replay.traces.fields import (
     SHAPES_KEPT,
     Flat,
     Flattener,
-    Lookup,
     Paths,
     Shape,
     at,
     objects_on,
+    path_of,
 )
 from prefixwall.replay.traces.formats import FORMATS, Condition, Format
 from prefixwall.replay.traces.model import Record
 
 # A condition, with its paths looked up in one shape.
 _Tests = list[tuple[list[str], Callable[[Any], object]]]
-
-
-def named(places: str, field: str) -> Paths:
-    """The paths of a field that a flag names, which may have spaces in it."""
-    return (Lookup(tuple(places.split()), (field,)),)
 
 
 def flattener(*flag_fields: str | None) -> Flattener:
@@ -35,7 +30,7 @@ def flattener(*flag_fields: str | None) -> Flattener:
         requests = {place for lookup in each.prompts for place in lookup.places} | {"."}
         paths = sum(_declared_paths(each), at(f"{each.places} {each.time_places}", "any"))
         for field in filter(None, flag_fields):
-            paths += named(each.places, f"{field}.metadata.any")
+            paths += path_of(f"{field}.metadata.any", each.places)
         objects |= objects_on(paths, requests)
     return Flattener(objects)
 

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 from prefixwall.replay.requests import Prompt, Request, Sender
 from prefixwall.replay.traces import formats, hashes
 from prefixwall.replay.traces.bodies import Body, NoRequestError, find_body, prompt_labels
-from prefixwall.replay.traces.fields import SHAPES_KEPT, Flat, Shape, at, decoded, first_filled
+from prefixwall.replay.traces.fields import (
+    SHAPES_KEPT,
+    Flat,
+    Shape,
+    at,
+    decoded,
+    first_filled,
+    path_of,
+)
 from prefixwall.replay.traces.formats import FORMATS, PLAIN, Format
 from prefixwall.replay.traces.lists import inner_records
 from prefixwall.replay.traces.model import (
@@ -24,7 +32,6 @@ from prefixwall.replay.traces.otlp import spans_of
 from prefixwall.replay.traces.recognition import (
     flattener,
     format_of,
-    named,
     names_no_tenant,
     reason_to_skip,
 )
@@ -40,8 +47,6 @@ _TRUNCATED = (
     "...[truncated]",
     "<truncated due to",
 )
-# In 2001. Smaller times count from the trace's start.
-_FIRST_DATE = 10**9
 # Another tokenizer or template explains a smaller gap between our count and a record's.
 _FAR_FEWER_SHARE, _FAR_FEWER_TOKENS = 2 / 3, 32
 
@@ -133,14 +138,15 @@ class Reading:
     def is_header(self, columns: Sequence[str]) -> bool:
         """Whether rows under these names can be read. Raises `RecordError` if a name repeats."""
         shape = self._flatten(dict.fromkeys(columns)).shape
-        prompts, tenants = [], []
+        prompts: list[str] = []
+        tenants: list[str] = []
         for kind in FORMATS:
             labels, holders = prompt_labels(shape, kind, self.prompt_field, True)
             prompts += [*labels, *holders, *shape.find(kind.hashes)]
             senders = self._senders.fields(shape, kind, "")
             tenants += senders.tenants if self.tenant_field else senders.candidates
         if sum(map(bool, columns)) > 1:
-            tenants += shape.holders(PLAIN.tenants + named(".", self.tenant_field or ""))
+            tenants += shape.holders(PLAIN.tenants + path_of(self.tenant_field or ""))
         is_optional = self.infer_sessions or self.tenant_field == NO_FIELD or names_no_tenant(shape)
         if not prompts or not (tenants or is_optional):
             return False
@@ -233,7 +239,7 @@ class Reading:
     def _of_text(self, flat: Flat, kind: Format, body: Body) -> list[Pending]:
         found = self._senders.find(flat, kind, body.request, body.is_conversation)
         seconds = self._times.find(flat, kind.time_places, body.request, kind.time_unit)
-        drafts = self._drafts(body, seconds if seconds and seconds >= _FIRST_DATE else None)
+        drafts = self._drafts(body, seconds)
         self._senders.count(found, flat.values)
         tenant = found.tenant
         if tenant is None and not self.infer_sessions:
@@ -256,9 +262,9 @@ class Reading:
         if len(self._models) < _MOST_NAMES_KEPT:
             self._models.add(model)
 
-    def _drafts(self, body: Body, date: float | None) -> list[Draft]:
+    def _drafts(self, body: Body, seconds: float | None) -> list[Draft]:
         key = body.options.get("promptcachekey")
-        return [self._renderer.draft(one, body.model, key, seconds=date) for one in body.contents]
+        return [self._renderer.draft(one, body.model, key, seconds) for one in body.contents]
 
     def _compare(self, stated: int, rendered: int) -> None:
         self._compared.add(stated, rendered)

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from prefixwall.http.claude_code import without_session
@@ -21,7 +22,6 @@ from prefixwall.replay.traces.model import (
     plain_names,
     with_counts,
 )
-from prefixwall.replay.traces.recognition import named
 
 # As a flag's value.
 NO_FIELD = "none"
@@ -47,7 +47,8 @@ class SenderFields(NamedTuple):
     candidates: list[str]
 
 
-class Named(NamedTuple):
+@dataclass(slots=True)
+class Named:
     tenant: str | None
     user: str
     tenant_label: str
@@ -122,7 +123,7 @@ class Senders:
 
     def _fields(self, shape: Shape, kind: Format, request: str) -> SenderFields:
         def find_named(field: str) -> list[str]:
-            return [] if field == NO_FIELD else list(shape.find(named(kind.places, field), request))
+            return [] if field == NO_FIELD else shape.named(field, kind.places, request)
 
         tenants = {
             label: _KINDS.get(name, "") for label, name in shape.find(kind.tenants, request).items()

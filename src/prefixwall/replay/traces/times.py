@@ -14,9 +14,15 @@ import dateutil.parser
 from prefixwall.errors import PrefixWallError
 from prefixwall.replay.traces import names
 from prefixwall.replay.traces.fields import SHAPES_KEPT, Flat, Shape, at
-from prefixwall.replay.traces.model import Record, RecordError, counted, is_null, plain_names
+from prefixwall.replay.traces.model import (
+    Record,
+    RecordError,
+    counted,
+    is_null,
+    plain_name,
+    plain_names,
+)
 from prefixwall.replay.traces.odd_records import are_many
-from prefixwall.replay.traces.recognition import named
 
 # As the value of --time-field.
 NO_TIME = "none"
@@ -99,8 +105,11 @@ class Times:
         return None
 
     def _fields(self, shape: Shape, places: str, request: str) -> TimeFields:
-        paths = named(places, self._field) if self._field else at(places, _SPELLINGS)
-        found = {} if self._field == NO_TIME else shape.find(paths, request)
+        if self._field:
+            labels = [] if self._field == NO_TIME else shape.named(self._field, places, request)
+            found = dict.fromkeys(labels, plain_name(self._field))
+        else:
+            found = shape.find(at(places, _SPELLINGS), request)
         day = next(iter(shape.find(at(places, "date"), request)), None)
         known = [
             TimeField(_STEMS.get(name, ""), label, _unit_in_name(name), day)
