@@ -13,7 +13,8 @@ from prefixwall.config.keys import Role
 from prefixwall.lab.local_server import free_port, local_server
 from testbed.configs import add_key
 from testbed.environments import ROOT, litellm
-from testbed.gateways import HTTP, mocking, wait_for
+from testbed.gateways import HTTP, gateway, mocking, wait_for, write_config
+from testbed.routers import haproxy
 from testbed.servers import BLOCK, fresh_text
 
 pytestmark = pytest.mark.engine("isolate")
@@ -220,6 +221,36 @@ def test_nginx(upstream, tmp_path):
         # The twins: past nginx, the headers do name the tenant and its scope.
         assert hit(server.url, server.model, key, text, forged[:1]) == 1
         assert hit(server.url, server.model, key, text, forged[:1] + scope) == 0
+
+
+def test_nginx_before_the_gateway_and_a_router(upstream, tmp_path):
+    """The hops of docs/rollout.md. Each has a key of its own, and the tenant and user arrive."""
+    server, replicas_key = upstream
+    config, _ = write_config(tmp_path, {}, {"routing": "conversation"}, key=replicas_key)
+    proxys_key, text = add_key(config, "nginx", Role.GATEWAY), fresh_text(40)
+    with (
+        haproxy(tmp_path, [server.url]) as router,
+        gateway(router.url, "vllm", config, {}) as edge,
+        running_nginx(tmp_path, edge.url, proxys_key) as url,
+    ):
+
+        def as_user(user):
+            said = [{"role": "user", "content": text}]
+            return hit(url, server.model, "KEY-OF-ACME", "", messages=said, user=user)
+
+        assert [hit(url, server.model, "KEY-OF-ACME", text) for _ in range(2)] == [0, 1]
+        assert hit(url, server.model, "KEY-OF-GLOBEX", text, [(HEADER, "acme")]) == 0
+        assert [as_user(user) for user in ("ann", "ann", "bob")] == [0, 1, 0]
+        assert hit(edge.url, server.model, replicas_key, text, [(HEADER, "acme")]) is None
+        assert hit(router.url, server.model, proxys_key, text, [(HEADER, "acme")]) is None
+
+
+@pytest.mark.engine("stock")
+def test_nginx_before_a_stock_replica_is_served_and_unprotected(server, tmp_path):
+    """As while docs/rollout.md tries one replica, and after it has rolled back."""
+    text, keys = fresh_text(40), ("KEY-OF-ACME", "KEY-OF-GLOBEX", "unknown")
+    with running_nginx(tmp_path, server.url, GATEWAY_KEY) as url:
+        assert [hit(url, server.model, key, text) for key in keys] == [0, 1, None]
 
 
 @pytest.mark.parametrize("without", ["", "proxy_pass_request_headers off;"])
