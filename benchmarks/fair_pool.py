@@ -3,7 +3,7 @@
 ./run python -m benchmarks.fair_pool TRACE [--only hits|time] [--hold SECONDS]
 
 TRACE has a line for each request, with "timestamp" in milliseconds, "tenant", "hash_ids" and
-"preamble_blocks". Tenants whose names begin with "free" are guests. The pool's clock is the trace's.
+"preamble_blocks". Tenants whose names begin with "free" are guests. The trace sets the clock.
 
 Every ten minutes, each preamble that three tenants have sent is approved. After each request the
 flood sends as many fresh blocks, and is left out of the figures.

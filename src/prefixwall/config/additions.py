@@ -114,7 +114,8 @@ def _checked_row(cells: dict[str, str]) -> tuple[str, str, dict[str, Any]]:
         raise PrefixWallError("A value stands under no heading.")
     if not NAME_PATTERN.fullmatch(name := cells.pop("name", "")):
         raise PrefixWallError(f"The name is not valid. Use {NAME_RULE}.")
-    key_digest, rules = checked_digest(cells.pop("key", "")), {}
+    key_digest = checked_digest(cells.pop("key", ""))
+    rules: dict[str, Any] = {}
     for rule, cell in cells.items():
         value = re.findall(r"[^\s,;]+", cell) if rule in _LIST_COLUMNS else cell
         checked = validate_values({"tenants": {"NAME": {rule: value}}}).tenants["NAME"]

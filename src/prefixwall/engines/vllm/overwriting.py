@@ -15,7 +15,7 @@ def overwrite(engine: Any, block_ids: list[int]) -> bool:
 def _zero(worker: Any, block_ids: list[int]) -> bool:
     """An exception here would end a worker that has a process of its own."""
     try:
-        runner = getattr(worker, "model_runner", None)
+        runner: Any = getattr(worker, "model_runner", None)
         groups = runner.kv_cache_config.kv_cache_groups if runner else ()
         if {type(group.kv_cache_spec).__name__ for group in groups} != {"FullAttentionSpec"}:
             return False

@@ -91,7 +91,7 @@ class FairPool:
             while wanted := count - len(taken):
                 if not (holder := self.holders.next_to_lose()).idle:
                     # What is left has no holder, such as the blocks from before the settings came.
-                    return taken + self._pop_oldest(wanted)
+                    return [*taken, *self._pop_oldest(wanted)]
                 blocks = self._oldest_idle(holder, min(wanted, TURN_BLOCKS))
                 for block in blocks:
                     self._queue.remove(block)
@@ -104,7 +104,8 @@ class FairPool:
 
     def _oldest_idle(self, holder: Holder, most: int, idle_before: float = math.inf) -> list[Any]:
         """No hook sees a hit, so `idle` also has blocks in use. They come back when released."""
-        found, in_use = [], []
+        found: list[Any] = []
+        in_use = []
         for id in holder.idle:
             if (block := self.stock.blocks[id]).ref_cnt:
                 in_use.append(id)

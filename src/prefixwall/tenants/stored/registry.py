@@ -306,7 +306,8 @@ class TenantRegistry:
 
     def _save(self, connection: Connection, rows: list[tuple[StoredTenant, StoredTenant]]) -> None:
         """Takes each row as it was, and as it is to be."""
-        values, added, revoked, regrouped = [], [], [], {}
+        values, added, revoked = [], [], []
+        regrouped: dict[str | None, int] = {}
         for old, new in rows:
             values.append(new._replace(group_id=new.group_id if new.group_name else None)._asdict())
             added += [{"digest": key, "tenant": new.name} for key in {*new.keys} - {*old.keys}]
