@@ -74,12 +74,14 @@ def add(
     with contextlib.ExitStack() as stack:
         # A new key for the file needs no database, which may be down.
         registry = None
-        if may_be_stored or from_stdin:
+        if may_be_stored or from_stdin or group:
             registry = stack.enter_context(open_registry(config, loaded, create=may_be_stored))
-        known = _check(additions, role, loaded, registry if from_stdin else None)
+        known, warnings = _check(additions, role, loaded, registry if from_stdin else None)
         if registry and may_be_stored and _belong_in_database(additions, loaded, registry):
             place, notes = "the database", _add_to_database(additions, loaded, registry)
         else:
+            if registry:
+                registry.require_no_members({each.rules.get("group") for each in additions})
             place, notes = str(config), _add_to_file(additions, role, loaded, config)
         if made_key:
             print(made_key, flush=True)
@@ -87,7 +89,7 @@ def add(
         else:
             count = len({each.digest for each in additions})
             done = f"Keys added to {place}: {count - known:,}. There already: {known:,}."
-        typer.echo("\n".join([done, *notes]), err=True)
+        typer.echo("\n".join([done, *notes, *warnings]), err=True)
         # No failure, or a script would throw away a key that is valid.
         if registry and registry.revision and (confirmations := registry.confirm()).missing:
             typer.echo(f"Warning: {confirmations}", err=True)
@@ -120,14 +122,15 @@ def _folder_locked(folder: Path) -> Iterator[None]:
 
 def _check(
     additions: list[Addition], role: Role, config: Config, registry: "TenantRegistry | None"
-) -> int:
-    """Refuses what cannot be added. Returns how many of the keys their holders have already."""
+) -> tuple[int, list[str]]:
+    """Refuses what cannot be added. Returns how many keys are there already, and warnings."""
     stored = registry.key_holders() if registry else {}
     holders = {key: (Role.TENANT, name) for key, name in stored.items()}
     holders |= {key: (kind, name) for kind, name, each in config.holders() for key in each.keys}
     known = holders.keys() & {each.digest for each in additions}
     revoked = registry.revocations() if registry else set()
     problems: list[Problem] = []
+    warnings = []
     for name, key, rules, line in additions:
         if line and not set(rules.get("gateways", ())) <= config.gateways.keys():
             problems.append((line, "The config has no such gateway. See `prefixwall keys list`."))
@@ -137,10 +140,14 @@ def _check(
             other = f"`prefixwall keys list` shows as {key_id(key)}"
             other = other if key in known else "an earlier line names"
             problems.append((line, f"The key has another holder, which {other}."))
-        elif line and key not in known and (name, key_id(key)) in revoked:
-            problems.append((line, "The key has been revoked. Delete this line."))
+        elif key not in known and key_id(key) in revoked:
+            if line:
+                remedy = "Delete this line. To bring the key back, add it alone, with NAME."
+                problems.append((line, f"The key has been revoked. {remedy}"))
+            else:
+                warnings.append("Warning: This key had been revoked, and now works again.")
     refuse(problems)
-    return len(known)
+    return len(known), warnings
 
 
 def _belong_in_database(

@@ -7,6 +7,7 @@ import typer
 
 from prefixwall.cli.options import DEFAULT_CONFIG, ConfigOption
 from prefixwall.cli.stored import confirming_edit, open_registry, require_confirmation
+from prefixwall.config.additions import check_group
 from prefixwall.config.editing import require_fit, set_rules
 from prefixwall.config.keys import Role
 from prefixwall.config.reading import load_config
@@ -62,7 +63,9 @@ AdaptersOption = Annotated[
 
 
 def given_rules(**flags: object) -> dict[str, Any]:
-    return {rule: value for rule, value in flags.items() if value not in (None, [])}
+    rules = {rule: value for rule, value in flags.items() if value not in (None, [])}
+    check_group(rules)
+    return rules
 
 
 def described(tenant: Tenant, config: Config) -> str:
@@ -103,6 +106,10 @@ def set_tenant(
     loaded = load_config(config)
     require_fit(loaded, Role.TENANT, rules)
     if name in loaded.tenants:
+        if group:
+            with open_registry(config, loaded) as registry:
+                if registry:
+                    registry.require_no_members({group})
         with confirming_edit(config, loaded, is_in_file=True):
             set_rules(config, name, rules)
         written = load_config(config)

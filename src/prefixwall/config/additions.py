@@ -5,6 +5,7 @@ A key can end up in any column, so a refusal gives the line and quotes no name o
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
@@ -19,11 +20,15 @@ MIN_KEY_CHARACTERS = 20
 # Proxies refuse headers of twice this.
 MAX_KEY_CHARACTERS = 4096
 MAX_INPUT_BYTES = 16 * 2**20
+MAX_LINES = 100_000
+_LONGEST_HEADER = 4096
 _MOST_PROBLEMS_SHOWN = 10
 
 _COLUMNS = ("name", "key", "sharing", "scope", "group", "gateways", "adapters")
 _LIST_COLUMNS = ("gateways", "adapters")
 _OTHER_HEADINGS = {"tenant": "name", "apikey": "key", "gateway": "gateways", "adapter": "adapters"}
+# What exports and people write for an empty value.
+_NO_VALUE = ("none", "null", "nil", "na", "nan", "no", "false", "undefined")
 
 # A line of the input, or 0 if there is only one key, and what is wrong there.
 Problem = tuple[int, str]
@@ -84,6 +89,15 @@ def checked_digest(key: str) -> str:
     raise PrefixWallError(f"The key {fault}.")
 
 
+def check_group(rules: Mapping[str, Any]) -> None:
+    """All tenants whose group is "NULL" would have one cache."""
+    if (group := rules.get("group", "")).lower() in _NO_VALUE:
+        raise PrefixWallError(
+            f'"{group}" would name a group, whose tenants have one cache. For no group, leave it '
+            "out, or use `prefixwall tenants set --clear group`."
+        )
+
+
 def read_list(text: str, default_rules: dict[str, Any]) -> list[Addition]:
     """CSV with a header. A name may have several lines, and then has the rules of all of them."""
     additions, problems = [], []
@@ -120,28 +134,50 @@ def _checked_row(cells: dict[str, str]) -> tuple[str, str, dict[str, Any]]:
         value = re.findall(r"[^\s,;]+", cell) if rule in _LIST_COLUMNS else cell
         checked = validate_values({"tenants": {"NAME": {rule: value}}}).tenants["NAME"]
         rules |= checked.model_dump(mode="json", include={rule})
+    check_group(rules)
     return name, key_digest, rules
 
 
 def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line, and its filled cells by column."""
-    lines = io.StringIO(text, newline=None).readlines()
+    lines = list(itertools.islice(io.StringIO(text, newline=None), MAX_LINES + 1))
+    if len(lines) > MAX_LINES:
+        raise PrefixWallError(
+            f"The input has over {MAX_LINES:,} lines. Add the keys in several parts."
+        )
     header_line, separator, columns = _header(lines)
-    reader = csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True)
+    for number, line in enumerate(lines, 1):
+        row = _cells(line, separator)
+        headed = zip(itertools.chain(columns, itertools.repeat("")), row or (), strict=False)
+        cells = {column: cell for column, cell in headed if cell}
+        if number < header_line and _is_like_a_key(cells.get("key", "")):
+            refuse([(number, "A key stands above the header. Move the header to the top.")])
+        elif number > header_line and row is None:
+            refuse([(number, "Not valid CSV. Is a quote left open? A row must be one line.")])
+        elif number > header_line and cells:
+            yield number, cells
+
+
+def _cells(line: str, separator: str) -> list[str] | None:
+    """A row is one line, or an open quote would take the next keys for part of a rule."""
+    ended = line.removesuffix("\n") + "\n"
     try:
-        for row in reader:
-            headed = zip(columns + [""] * len(row), map(str.strip, row), strict=False)
-            if cells := {column: cell for column, cell in headed if cell}:
-                yield header_line + reader.line_num, cells
+        [row] = csv.reader([ended], delimiter=separator, skipinitialspace=True)
     except csv.Error:
-        refuse([(header_line + reader.line_num, "Not valid CSV. Is a quote left open?")])
+        return None
+    return None if row and row[-1].endswith("\n") else [cell.strip() for cell in row]
+
+
+def _is_like_a_key(cell: str) -> bool:
+    return len(cell) >= MIN_KEY_CHARACTERS and " " not in cell
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]]:
     """Its line, separator and columns. A title may stand above it."""
     for number, line in enumerate(lines[:20], 1):
         for separator in ",;\t|":
-            headings = [re.sub(r"[\s\"_-]", "", each.lower()) for each in line.split(separator)]
+            cells = line[:_LONGEST_HEADER].split(separator)
+            headings = [re.sub(r"[\s\"_-]", "", each.lower()) for each in cells]
             columns = [_OTHER_HEADINGS.get(each, each) for each in headings]
             if {"name", "key"} <= set(columns):
                 allowed = f"The columns are {', '.join(_COLUMNS)}, each at most once."

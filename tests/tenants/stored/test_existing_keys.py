@@ -9,6 +9,7 @@ from prefixwall.config.reading import load_config
 from prefixwall.store import presence
 from prefixwall.store.changes import tightenings_after
 from prefixwall.store.tables import replicas
+from prefixwall.tenants.stored.registry import TenantRegistry
 from testbed.configs import add_key
 from testbed.issuers import KEY_SHAPES
 from tests.commands import prefixwall
@@ -116,6 +117,31 @@ def test_a_group_that_disagrees_undoes_the_whole_list(site):
     assert (result.code, "tenant\t" in listing(site)) == (2, False)
 
 
+def test_a_list_is_compared_with_every_member_of_a_group(new_site):
+    site = new_site()
+    site.add("early")
+    TenantRegistry(site.database, load_config(site.path), "test").remove("early")
+    site.add("member", "--group", "team", "--sharing", "none")
+
+    result = give(site, f"name,key\nearly,{A}\nlate,{B}\n", "--group", "team")
+
+    assert (result.code, "has one cache" in result.err, site.holder(A)) == (2, True, None)
+
+
+def test_a_tenant_of_the_file_cannot_join_a_group_of_the_database(new_site):
+    site = new_site(tenants={"filed": {}})
+    site.add("stored", "--group", "team")
+
+    for result in (
+        site.run("tenants", "set", "filed", "--group", "team"),
+        site.run("keys", "add", "filed", "--group", "team"),
+    ):
+        assert (result.code, "cannot be in both places" in result.err) == (2, True)
+    assert load_config(site.path).tenants["filed"].group is None
+    assert site.run("tenants", "set", "stored", "--sharing", "read").code == 0
+    assert site.run("tenants", "set", "filed", "--group", "other").code == 0
+
+
 def test_a_key_has_one_holder_across_roles_and_places(site):
     give(site, A, "acme")
     give(site, B, "acme", "--role", "scraper")
@@ -130,9 +156,10 @@ def test_an_old_list_brings_back_no_revoked_key_and_a_mistake_can_be_mended(new_
     give(site, f"name,key\nacme,{A}")
     site.run("keys", "revoke", "acme")
 
-    assert "Line 2: The key has been revoked" in give(site, f"name,key\nacme,{A}").err
+    for name in ("acme", "renamed"):
+        assert "Line 2: The key has been revoked" in give(site, f"name,key\n{name},{A}").err
     assert site.holder(A) is None
-    assert give(site, f"name,key\nglobex,{A}").code == 0
+    assert "had been revoked" in give(site, A, "globex").err
     assert site.holder(A).name == "globex"
 
 
@@ -151,6 +178,7 @@ def test_a_list_for_both_places_is_refused(new_site):
         f"\ufeffOur customers\r\n\r\nAPI Key;Tenant;\r\n;;\r\n {A} ;acme;\r\n",
         f'"name"\t"key"\r"acme"\t"{A}"\r',
         f'Name, Key\nacme, "{A}"',
+        f'"Customers, as exported on the first of May\nname,key\n"acme" ,{A}',
     ],
 )
 def test_a_list_as_people_save_it(new_site, text):
@@ -171,8 +199,13 @@ def test_a_list_as_people_save_it(new_site, text):
         (f"name,key,scope\nops,{A},user", ("--role", "operator"), "Only a tenant"),
         (f"{A}\n{B}", ("acme",), "line break"),
         ("", ("acme",), "is missing"),
+        (f"acme,{A}\nname,key\nzeta,{B}", (), "Line 1: A key stands above the header"),
+        (f'name,key,adapters\nacme,{B},"legal\nzeta,{A},\n', (), "Line 2: Not valid CSV"),
+        (f'name,key,adapters,sharing\nacme,{A},"legal,none', (), "Line 2: Not valid CSV"),
+        (f"name,key,group\nacme,{A},NULL", (), 'Line 2: "NULL" would name a group'),
+        ("name,key\n" + "a,b\n" * 100_000, (), "over 100,000 lines"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_other_input_names_its_cause_and_leaves_no_files(tmp_path, text, arguments, cause):
     raw = text if isinstance(text, bytes) else text.encode()
@@ -208,6 +241,7 @@ def test_set_changes_and_clears_rules_and_makes_no_key(site):
         (("acme",), "Name a rule"),
         (("acme", "--group", "team", "--clear", "group"), "both set and cleared"),
         (("acme", "--group", "a b"), "not a valid name"),
+        (("acme", "--group", "none"), "--clear group"),
         (("acme", "--gateway", "absent"), "no gateway"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Row, delete, func, inspect, select, update
@@ -167,12 +167,20 @@ class TenantRegistry:
         with self.database.reading() as connection:
             return {row.digest: row.tenant for row in connection.execute(select(tenant_keys))}
 
-    def revocations(self) -> set[tuple[str | None, str]]:
-        """Pairs of a tenant and a key's id, as far back as the log of changes goes."""
+    def revocations(self) -> set[str]:
+        """The ids of revoked keys, as far back as the log of changes goes."""
         with self.database.reading() as connection:
             logged = tightenings_after(connection, 0, None)
-        steps = ((each.tenant, step) for each in logged for step in each.steps)
-        return {(tenant, id) for tenant, step in steps for id in step.get("revoked", ())}
+        return {id for each in logged for step in each.steps for id in step.get("revoked", ())}
+
+    def require_no_members(self, groups: Container[str | None]) -> None:
+        """Of groups that are to be in the config file."""
+        query = select(tenants.c.name, tenants.c.group_name)
+        with self.database.reading() as connection:
+            members = connection.execute(query.where(tenants.c.group_name.is_not(None))).all()
+        for name, group in members:
+            if group in groups and name not in self.config.tenants:
+                raise _in_both_places(group, "the database")
 
     def change(self, name: str, rules: Rules) -> StoredTenant:
         with self._changing("change", name) as draft:
@@ -292,13 +300,10 @@ class TenantRegistry:
     def _check_group(self, connection: Connection, member: StoredTenant) -> None:
         group = member.group_name
         if any(tenant.group == group for tenant in self.config.tenants.values()):
-            raise ConflictError(
-                f'Group "{group}" is in the config file, and a group cannot be in both places. '
-                "Move it to the database with `prefixwall keys import`."
-            )
-        others = select(tenants).where(tenants.c.group_name == group, tenants.c.name != member.name)
-        other = connection.execute(others.limit(1)).first()
-        if other and _is_unshared(StoredTenant(*other)) != _is_unshared(member):
+            raise _in_both_places(group, "the config file")
+        is_other = (tenants.c.group_name == group) & (tenants.c.name != member.name)
+        others = connection.scalars(select(tenants.c.rules).where(is_other).distinct()).all()
+        if any(_is_unshared(StoredTenant("", each)) != _is_unshared(member) for each in others):
             raise ConflictError(
                 f'Group "{group}" has one cache, so all of its tenants have `sharing = "none"` or '
                 "none of them has. Give this one another group, or none."
@@ -369,6 +374,13 @@ def _row(connection: Connection, name: str) -> StoredTenant:
     is_storable = name.isascii() and name.isprintable()
     row = is_storable and connection.execute(select(tenants).where(tenants.c.name == name)).first()
     return StoredTenant(*row) if row else StoredTenant(name)
+
+
+def _in_both_places(group: str | None, place: str) -> ConflictError:
+    return ConflictError(
+        f'Group "{group}" is in {place}, and a group cannot be in both places. '
+        "Move the file's tenants to the database with `prefixwall keys import`."
+    )
 
 
 def _is_unshared(row: StoredTenant) -> bool:
