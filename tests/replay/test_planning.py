@@ -317,3 +317,17 @@ def test_the_headline_is_for_the_routing_that_is_advised(planned, tmp_path):
     assert f"({fixed['plan']['saved_share']:.1%})" in said
     assert f"would then save {followed['plan']['saved_share']:.1%}" in said
     assert "The saving above is for --routing conversation" in said
+
+
+def test_the_advice_holds_for_its_own_routing_whichever_was_asked_for(planned):
+    records = [
+        {"tenant": f"t{n % 6}", "hash_ids": [*range(49), 100 + n], "preamble_blocks": 49}
+        for n in range(120)
+    ]
+
+    advised = planned(records, "--replicas", 4)
+    asked = planned(records, "--replicas", 4, "--routing", "conversation")
+
+    assert advised["plan"]["saved_share"] < 0.05 < asked["plan"]["saved_share"]
+    assert (asked["recommendation"]["routing"], advised["routing"]) == ("tenant", "tenant")
+    assert not asked["recommendation"]["worth_sharing"]

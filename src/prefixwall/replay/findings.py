@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from prefixwall.replay.advice import WORTHWHILE, advise
+from prefixwall.replay.advice import WORTHWHILE, advise, choose_routing
 from prefixwall.replay.options import CacheScope
 from prefixwall.replay.simulation import Outcome
 from prefixwall.replay.study import Study
@@ -104,7 +104,7 @@ class Findings:
         ]
         self.routing = study.trials()
         self.advice = advise(
-            self.plan.saved_share,
+            self.advised_saving() if study.fleet.replicas > 1 else self.plan.saved_share,
             self.open.saved_share,
             self.routing,
             list(self._caveats()),
@@ -116,7 +116,7 @@ class Findings:
         plan, salt = (
             each.hit_rate * self.study.timeline.blocks * self.block_size
             for each in self.routing
-            if each.routing is self.advice.routing
+            if each.routing is choose_routing(self.routing)[0]
         )
         return (plan - salt) / max(self.prompt_tokens - salt, 1)
 
