@@ -137,7 +137,7 @@ def replay(
             require_empty_folder(prefixes)
         _refuse_overwrites([per_request, report, prefixes], trace, config)
         with contextlib.ExitStack() as stack:
-            lines, page = (_open_output(stack, path, trace) for path in (per_request, report))
+            lines, page = (_open_output(stack, path) for path in (per_request, report))
             spool = stack.enter_context(tempfile.TemporaryFile())
             run = Replay(trace, reading, spool, config, share, scope, notices, bool(prefixes))
             for note in run.notes:
@@ -209,15 +209,13 @@ def _refuse_overwrites(asked: list[Path | None], trace: Path, config: Path | Non
             taken[path.resolve()] = "another output's too"
 
 
-def _open_output(stack: contextlib.ExitStack, path: Path | None, trace: Path) -> TextIO | None:
+def _open_output(stack: contextlib.ExitStack, path: Path | None) -> TextIO | None:
     """Opens an output under a temporary name, and renames it on success.
 
     A bad trace then leaves an earlier file of that name as it was.
     """
     if path is None:
         return None
-    if path.exists() and path.samefile(trace):
-        raise PrefixWallError(f"{path} is the trace itself. Name another file to write.")
     if path.exists() and not path.is_file():
         return stack.enter_context(path.open("w", encoding="utf-8"))
     partial = path.with_name(f"{path.name}.partial")

@@ -1,4 +1,6 @@
 import json
+import re
+from collections import Counter
 
 import pytest
 
@@ -12,11 +14,20 @@ class Read(list):
     def __init__(self, path, **options):
         self.reading = Reading(options.pop("model", SMALL_MODEL), 4, **options)
         super().__init__(read_trace(path, self.reading))
-        self.notes, self.fields = "\n".join(self.reading.notes()), self.reading.fields()
+        self.notes = "\n".join(self.reading.notes())
+        self.fields = {role.lower(): self._taken(role) for role in ("Tenant", "Time", "Prompt")}
         self.tenants = [request.sender.tenant for request in self]
         self.users = [request.sender.user for request in self]
         self.seconds = [request.seconds for request in self]
         self.prompts = [request.prompt for request in self]
+
+    def _taken(self, role):
+        """Each field that the notes name for this role, and in how many records."""
+        taken = Counter()
+        for line in re.findall(rf"^{role}: (?!no)(.*)", self.notes, re.MULTILINE):
+            for label, count in re.findall(r"(?:^|, )(.+?)(?: as .+?)? in ([\d,]+) record", line):
+                taken[label] += int(count.replace(",", ""))
+        return dict(taken)
 
 
 @pytest.fixture

@@ -74,6 +74,10 @@ def test_every_shape_of_one_chat_is_the_same_request_in_json_and_in_csv(read, sh
     record = {"team_id": "a", **SHAPES[shape]}
     cells = {k: v if isinstance(v, str) else json.dumps(v) for k, v in record.items()}
     expected = read([{"tenant": "a", "messages": MESSAGES}])
+    if shape == "developer":
+        # The body to publish keeps the role as it was sent.
+        opening = expected.prompts[0].opening.replace(b'"system"', b'"developer"')
+        expected[0] = expected[0]._replace(prompt=expected.prompts[0]._replace(opening=opening))
 
     assert read([record]) == expected
     assert read(table(cells)) == expected

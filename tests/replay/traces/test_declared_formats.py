@@ -183,3 +183,81 @@ def test_a_flag_takes_the_very_field_that_it_names(read, field):
     found = read([record], tenant_field=field, prompt_field="data.prompt")
 
     assert (found.tenants, found.fields["prompt"]) == (["t"], {"data.prompt": 1})
+
+
+CHAT = [{"role": "system", "content": "Know trains."}, {"role": "user", "content": "Which one?"}]
+TOOL = {"name": "timetable", "description": "Reads it", "parameters": {"type": "object"}}
+
+
+def generation(attributes, **fields):
+    record = {"type": "GENERATION", "userId": "a", "input": CHAT[1:]}
+    return record | {"metadata": {"attributes": attributes}} | fields
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"llm.system": "openai", "llm.input_messages": CHAT},
+        {"gen_ai.system": "openai", "gen_ai.prompt": CHAT},
+        {
+            "llm.system": "anthropic",
+            "llm.input_messages": CHAT[1:],
+            "input.value": json.dumps({"system": "Know trains."}),
+        },
+    ],
+)
+def test_the_provider_of_a_span_is_no_system_text(read, attributes):
+    expected = read([{"user": "a", "messages": CHAT}])
+
+    assert read([{"attributes": attributes | {"user.id": "a"}}]) == expected
+
+
+def test_pydantic_ai_s_tools_are_read(read, model):
+    record = generation({"model_request_parameters": json.dumps({"function_tools": [TOOL]})})
+    expected = read([{"user": "a", "messages": CHAT[1:], "tools": [TOOL]}], model=model)
+
+    assert read([record], model=model) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("gen_ai.system_instructions", [{"type": "text", "content": "Know trains."}]),
+        ("gen_ai.tool.definitions", [TOOL]),
+    ],
+)
+def test_system_text_or_tools_that_were_cut_short_are_warned_of(read, name, value):
+    whole, cut = (generation({name: json.dumps(value)[:end]}) for end in (None, -8))
+
+    assert "truncated the prompts of 1 record" in read([whole, cut]).notes
+
+
+def test_failed_generations_are_skipped(read):
+    found = read([generation({}, level=level) for level in ("DEFAULT", "WARNING", "ERROR")])
+
+    assert len(found) == 2
+    assert "Skipped 1 record: Langfuse marks them as failed." in found.notes
+
+
+def test_bedrock_s_guarded_text_is_text_and_cloudwatch_s_events_are_records(read):
+    body = {"system": [{"guardContent": {"text": {"text": "Know trains."}}}], "messages": CHAT[1:]}
+    log = {"identity": {"arn": "a"}, "input": {"inputBodyJson": body}}
+
+    found = read([{"events": [{"message": json.dumps(log)}]}])
+
+    assert found == read([{"user": "a", "messages": CHAT}])
+
+
+def test_a_cell_may_hold_an_array_as_numpy_prints_it(read):
+    found = read(f'user,llm.input_messages\na,"[{CHAT[0]}\n {CHAT[1]}]"\n')
+
+    assert found == read([{"user": "a", "messages": CHAT}])
+
+
+@pytest.mark.parametrize("stray", [None, 0, "1970-01-01"])
+def test_a_request_without_a_date_is_rendered_on_the_day_of_the_one_before(read, model, stray):
+    times = ("2026-03-02", "2026-03-02", stray)
+
+    found = read([{"user": "a", "messages": CHAT, "timestamp": one} for one in times], model=model)
+
+    assert text_of(found, 2).startswith("2026-03-02")

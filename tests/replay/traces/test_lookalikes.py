@@ -64,7 +64,7 @@ def test_a_cell_may_hold_a_batch_or_token_ids(read, fields):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"messages": "[{'content': 'a', 'role': 'system'}\n {'content': 'b', 'role': 'user'}]"},
+        {"messages": "[{'content': 'a', 'role': 'system'}\n {'content': array(['b'])}]"},
         {"messages": '[{"cache": true, "content": "cut sh'},
         {"input": '[{"content": "cut sh'},
         {"input": json.dumps({"model": "m", "messages": CHAT})[:-9]},

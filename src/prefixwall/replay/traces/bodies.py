@@ -49,6 +49,8 @@ _REDACTED = re.compile(r"redacted[-_]by[-_]litel+m|[\[<*_]+redacted[\]>*_]+", re
 _BATCH = TypeAdapter[list[Any]](
     list[str] | list[NonNegativeInt] | list[list[NonNegativeInt]], config=ConfigDict(strict=True)
 )
+# These only begin the names of attributes. Their `system` is a provider, such as "openai".
+_NAMESPACE = re.compile(r"(^|\.)(llm|gen_ai)$")
 _SWITCHES = {"true": True, "false": False}
 
 
@@ -79,6 +81,8 @@ class Body:
     contents: list[Content] = field(default_factory=list)
     # Fields that were not read, though their names suggest that they are part of the prompt.
     passed_over: list[str] = field(default_factory=list)
+    # Whether its system text or tools are JSON that ends too soon.
+    is_truncated: bool = False
 
 
 class NoRequestError(RecordError):
@@ -89,7 +93,7 @@ class _Parts:
     """The labels of what goes with a prompt, in records of one shape."""
 
     def __init__(self, shape: Shape, kind: Format, prompt: str) -> None:
-        self.request = request = prompt.rpartition(".")[0]
+        self.request = request = _NAMESPACE.sub("", prompt.rpartition(".")[0])
         self.systems = [label for label in shape.find(kind.systems, request) if label != prompt]
         self.tools, self.models = shape.find(kind.tools, request), shape.find(kind.models, request)
         self.input_tokens = [found for way in kind.input_tokens if (found := shape.find(way))]
@@ -119,7 +123,7 @@ def find_body(flat: Flat, kind: Format, prompt_field: str | None, is_row: bool) 
         name in _CONVERSATIONS,
         max(counts, default=0),
     )
-    is_cell = is_row and not parts.request
+    is_cell = is_row and "." not in label
     # Lone text goes through the chat template, if it is an API's input or has system text.
     is_turn = bool(parts.systems) or (
         (name in _MESSAGES or (name in _INPUTS and not is_cell))
@@ -228,11 +232,13 @@ def _add_chats(
     system = ""
     if label := first_filled(values, parts.systems):
         body.labels.append(label)
-        blocks = decoded(values[label])
+        body.is_truncated = is_cut_short(blocks := decoded(values[label]))
         system = chats.system_text(blocks if chats.are_parts(blocks) else values[label])
     for label in parts.tools:
-        if not tools and (tools := chats.chat_tools(decoded(values[label]))):
-            body.labels.append(label)
+        if not tools:
+            body.is_truncated |= looks_like_json(listed := decoded(values[label]))
+            if tools := chats.chat_tools(listed):
+                body.labels.append(label)
     for messages in turns:
         # Some logs have the system text in both places, with its blocks joined differently.
         opening = messages[0]["content"] if messages[0]["role"] == "system" else ""

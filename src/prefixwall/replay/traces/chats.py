@@ -318,6 +318,8 @@ def _part_text(part: object) -> str:
         for name in ("text", "content", "refusal"):
             if isinstance(text := part.get(name), str):
                 return text
+        if isinstance(guarded := part.get("guardContent"), dict):
+            return _part_text(guarded.get("text", guarded))
         if "cachePoint" in part:
             return ""
         if part.keys() == {"json"}:

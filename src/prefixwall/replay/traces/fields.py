@@ -29,6 +29,7 @@ _OBJECT = re.compile(r'\s*"?\{')
 _STRUCTURE = re.compile(r"""\s*"?(\{\s*\\?["'}]|\[\s*(\{\s*\\?["']|["']\{|\]))""")
 _REQUEST = re.compile(
     r"""^\s*"?[\[{][\[{\s]*\\?["'](messages|role|content)\\?["']\s*:"""
+    r"""|^\s*\[\s*\{\s*"type":\s?"text\b"""
     r"""|["']messages\\?["']:\s?\[|["']role\\?["']:\s?\\?["'](system|developer|user)\b"""
 )
 
@@ -269,11 +270,11 @@ def _is_among(label: str, objects: set[str]) -> bool:
 
 
 def _python_literal(text: str) -> Any:
-    """pandas writes a list or an object into a CSV cell in Python's spelling."""
+    """pandas writes a list or an object into a CSV cell in Python's spelling, or NumPy's."""
     try:
         # A warning about an escape would quote the prompt.
         with warnings.catch_warnings(action="ignore"):
-            value = ast.literal_eval(text.strip())
+            value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))
         return json.loads(json.dumps(value))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None

@@ -219,7 +219,7 @@ _BEDROCK = Format(
 _SPAN_SYSTEMS = "gen_ai.system_instructions llm.invocation_parameters.system"
 _SPAN_TOOLS = (
     "gen_ai.tool.definitions llm.tools llm.invocation_parameters.tools llm.request.functions "
-    "ai.prompt.tools"
+    "ai.prompt.tools model_request_parameters.function_tools"
 )
 _SPAN_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
 # An agent's span repeats the messages of the calls inside it, which would pass for hits.
@@ -285,7 +285,8 @@ _LANGFUSE = Format(
         _AROUND: _is(
             _TYPE + at("metadata", "gen_ai.operation.name"),
             f"(?i){_NOT_GENERATIONS}|{_OUTER_OPERATIONS}",
-        )
+        ),
+        "Langfuse marks them as failed": _is(at(".", "level"), "ERROR"),
     },
     prompts=PLAIN.prompts
     + at("metadata", "gen_ai.input.messages llm.input_messages gen_ai.prompt"),

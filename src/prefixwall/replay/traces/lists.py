@@ -26,7 +26,7 @@ _INHERITED_FIELDS = _REQUEST_FIELDS.union(
 _NO_RECORDS_INSIDE = _REQUEST_FIELDS.union(
     plain_names(f"{names.ANNEXES} tools tool_config config output choices scores")
 )
-_USUAL_NAMES = ("data", "items", "results", "records", "rows", "logs", "requests")
+_USUAL_NAMES = ("data", "items", "results", "records", "rows", "logs", "requests", "events")
 _DEEPEST = 3
 
 _Path = tuple[str, ...]

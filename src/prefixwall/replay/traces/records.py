@@ -35,7 +35,7 @@ from prefixwall.replay.traces.recognition import (
     names_no_tenant,
     reason_to_skip,
 )
-from prefixwall.replay.traces.rendering import Draft, Renderer
+from prefixwall.replay.traces.rendering import FIXED_DAY, Draft, Renderer
 from prefixwall.replay.traces.senders import NO_FIELD, Senders
 from prefixwall.replay.traces.times import Times
 
@@ -103,14 +103,6 @@ class Reading:
         self.streamed_lists: set[str] = set()
         self.files = self._truncated = self._continued = self._conversations = 0
 
-    def fields(self) -> dict[str, dict[str, int]]:
-        """Each field that was taken, and in how many records."""
-        return {
-            "tenant": dict(self._senders.taken),
-            "time": dict(self._times.taken),
-            "prompt": dict(self._prompt_fields),
-        }
-
     def notes(self) -> list[str]:
         return [
             *([f"Format: {with_counts(self._formats)}."] if self._formats else []),
@@ -130,7 +122,7 @@ class Reading:
             found = find_body(self._flatten(dict(body)), PLAIN, None, is_row=False)
         except UnservedError:
             raise RecordError("the prompt is empty") from None
-        return list(self._renderer.finish(self._drafts(found, None)))
+        return list(self._renderer.finish(self._drafts(found, FIXED_DAY.timestamp())))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._renderer.decode(tokens)
@@ -219,7 +211,7 @@ class Reading:
     def _of_hashes(self, flat: Flat, kind: Format) -> Request:
         values = flat.values
         ids, labels = _hash_labels(flat.shape, kind)
-        label = ids[0] if len(ids) == 1 else first_filled(values, ids) or ids[0]
+        label = first_filled(values, ids) or ids[0]
         details = {name: values[one] for one, name in labels if not is_null(values[one])}
         found = self._senders.find(flat, kind, "", kind.is_anonymous)
         sender = (
@@ -232,9 +224,8 @@ class Reading:
         self._senders.count(found, values)
         self._prompt_fields[label] += 1
         self._count(kind, prompt.model)
-        if kind is formats.BAILIAN:
-            return Request(sender, prompt, seconds, *hashes.linked_turns(details))
-        return Request(sender, prompt, seconds)
+        turns = hashes.linked_turns(details) if kind is formats.BAILIAN else ()
+        return Request(sender, prompt, seconds, *turns)
 
     def _of_text(self, flat: Flat, kind: Format, body: Body) -> list[Pending]:
         found = self._senders.find(flat, kind, body.request, body.is_conversation)
@@ -252,7 +243,7 @@ class Reading:
             self._passed_over.update(body.passed_over)
         self._count(kind, body.model)
         self._continued += "previousresponseid" in body.options or "cachedcontent" in body.options
-        self._truncated += any(_is_truncated(draft.source) for draft in drafts)
+        self._truncated += body.is_truncated or any(_is_truncated(one.source) for one in drafts)
         sender = Sender(tenant, found.user, str(body.options.get("cachesalt", "")))
         stated = body.input_tokens if len(drafts) == 1 else 0
         return [Pending(sender, draft, seconds, stated) for draft in drafts]

@@ -20,14 +20,13 @@ from prefixwall.replay.requests import TOKEN_BYTES, Prompt
 from prefixwall.replay.traces.bodies import Chat, Content
 from prefixwall.replay.traces.chats import Message
 from prefixwall.replay.traces.model import RecordError, counted
+from prefixwall.replay.traces.times import FIRST_EPOCH, LAST_EPOCH
 from prefixwall.replay.traces.tokenizing import Encoder, bounded_cache, pack_tokens, remember
 
 _PREAMBLE_CACHE_BYTES = 32 * 2**20
 _CONVERSATION_BYTES = 16
 _TURN_SETTINGS = ("add_generation_prompt", "continue_final_message", "documents")
-# A number outside this range, 2001 to 2286, counts from a trace's start or is a stray.
-_FIRST_EPOCH, _LAST_EPOCH = 10**9, 10**10
-_FIXED_DAY = datetime(2026, 1, 15, 12, tzinfo=UTC)
+FIXED_DAY = datetime(2026, 1, 15, 12, tzinfo=UTC)
 
 
 @functools.cache
@@ -79,7 +78,7 @@ class Renderer:
     def __init__(self, model: str, block_size: int) -> None:
         self._model, self._block_size = model, block_size
         self._preambles = bounded_cache(_PREAMBLE_CACHE_BYTES)
-        self._used = False
+        self._used, self._now = False, FIXED_DAY
         self._unprinted_tools = self._dated = self._dateless = 0
 
     def draft(
@@ -147,7 +146,7 @@ class Renderer:
             requests = counted(self._dateless, "request")
             yield (
                 f"Its chat template prints the date, but the log gives none for {requests}. Those "
-                "were rendered on one day, which overstates the hits if they were sent on several."
+                "keep the last date seen, or a fixed one, which may overstate the hits."
             )
 
     @functools.cached_property
@@ -183,21 +182,21 @@ class Renderer:
     def _chat_draft(self, chat: Chat, model: str, name: bytes, seconds: float | None) -> Draft:
         if "tools" not in self._template and chat.tools:
             self._unprinted_tools += 1
-        date = None
-        if seconds is not None and _FIRST_EPOCH <= seconds < _LAST_EPOCH:
-            date = datetime.fromtimestamp(seconds, UTC)
-        clock = _Clock(date or _FIXED_DAY)
+        # Any other number counts from the trace's start, or is a stray.
+        if is_dated := FIRST_EPOCH <= (seconds := seconds or 0) < LAST_EPOCH:
+            self._now = datetime.fromtimestamp(seconds, UTC)
+        clock = _Clock(self._now)
         try:
             text = self._render(chat, clock)
-            undated = self._render(chat, _Clock(_FIXED_DAY)) if clock.printed else None
+            undated = self._render(chat, _Clock(FIXED_DAY)) if clock.printed else None
         except Exception as error:
             raise RecordError(
                 f"the chat template of {self._model} rejects these messages "
                 f"({type(error).__name__}). Name the model that served them with --model"
             ) from None
         if undated:
-            self._dated += date is not None
-            self._dateless += date is None
+            self._dated += is_dated
+            self._dateless += not is_dated
         return Draft(_checked(text), model, name, *self._opening(chat, clock), undated)
 
     def _render(self, chat: Chat, clock: _Clock) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta, timezone
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _DATE, _GUESSED = "a date", "milliseconds from the start"
 # From 2001 to 2286. No two units overlap in this range, so a number's size tells its unit.
-_FIRST_EPOCH, _LAST_EPOCH = 10**9, 10**10
+FIRST_EPOCH, LAST_EPOCH = 10**9, 10**10
 _YEAR_OF_MILLISECONDS = 366 * 86_400_000
 _SUFFIXES = {
     suffix: unit
@@ -120,13 +120,6 @@ class Times:
         known.sort(key=lambda field: field.label.count("."))
         return TimeFields(known, shape.like(names.LIKE_A_TIME, places, request))
 
-    @property
-    def taken(self) -> Counter[str]:
-        taken = Counter[str]()
-        for (label, _), count in self._read.items():
-            taken[label] += count
-        return taken
-
     def check_named_field(self) -> None:
         if self._field not in (None, NO_TIME) and self._missing and not self._read:
             raise RecordError(f'no record has the field "{self._field}". Check --time-field')
@@ -149,7 +142,8 @@ class Times:
                 yield f"Time: none in {counted(self._missing)}."
         elif self._missing:
             yield "Time: none, so requests keep the file's order and no window ends."
-        if fields := ", ".join(label for label in self._passed_over if label not in self.taken):
+        taken = {label for label, _ in self._read}
+        if fields := ", ".join(label for label in self._passed_over if label not in taken):
             yield f"Passed over for the time: {fields}. Choose with --time-field."
 
     def _choose(self, given: list[TimeField], values: Record) -> TimeField:
@@ -169,11 +163,11 @@ class Times:
         if isinstance(value, datetime):
             seconds, how = value.replace(tzinfo=value.tzinfo or UTC).timestamp(), _DATE
             self._dates += 1
-        elif abs(value) < _LAST_EPOCH * _PER_SECOND["ns"]:
+        elif abs(value) < LAST_EPOCH * _PER_SECOND["ns"]:
             seconds, how = self._of_number(value, self._unit or unit)
         else:
             raise RecordError(_NOT_UNDERSTOOD)
-        if abs(seconds) >= _LAST_EPOCH:
+        if abs(seconds) >= LAST_EPOCH:
             raise RecordError("the timestamp is centuries away. Correct it, or check --time-unit")
         self._read[label, how] += 1
         if seconds < self._first:
@@ -186,9 +180,9 @@ class Times:
         if unit:
             return number / _PER_SECOND[unit], _UNIT_NAMES[unit]
         # After eleven days, milliseconds from the start grow into the range of epoch seconds.
-        if number >= _FIRST_EPOCH and number >= 10 * self._latest_guess:
+        if number >= FIRST_EPOCH and number >= 10 * self._latest_guess:
             for name, per_second in _PER_SECOND.items():
-                if _FIRST_EPOCH <= number / per_second < _LAST_EPOCH:
+                if FIRST_EPOCH <= number / per_second < LAST_EPOCH:
                     self._dates += 1
                     return number / per_second, f"epoch {_UNIT_NAMES[name]}"
         if abs(number) > _YEAR_OF_MILLISECONDS:
@@ -229,7 +223,7 @@ def _may_be_duration(field: TimeField, values: Record) -> bool:
         number = float(values[field.label]) / _PER_SECOND[field.unit or "s"]
     except (ValueError, TypeError, OverflowError):
         return False
-    return field.stem == "time" and number < _FIRST_EPOCH
+    return field.stem == "time" and number < FIRST_EPOCH
 
 
 def _date(text: str) -> datetime:
