@@ -53,7 +53,7 @@ class Scopes:
         name = sender.tenant or ""
         listed = self._directory.listed(self.listed[name]) if name in self.listed else None
         tenant = listed or self._unlisted(name)
-        if not listed and (sender.sharing or sender.namespace or sender.common):
+        if not listed and (sender.sharing or sender.namespace or sender.common or sender.is_guest):
             tenant = _as_traced(tenant, sender, scope)
         elif scope and scope != tenant.rules.scope:
             tenant = replace(tenant, rules=tenant.rules.model_copy(update={"scope": scope.value}))
