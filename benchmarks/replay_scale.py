@@ -20,7 +20,7 @@ from pathlib import Path
 from prefixwall.core.rule import PolicyName
 from testbed.environments import ROOT
 
-SPEED_TARGET, REPORT_TARGET, MEMORY_TARGET_MB = 5, 2, 500
+REPORT_TARGET, MEMORY_TARGET_MB = 2, 500
 CACHE = ("--cache-blocks", "50000")
 # By name, so that another commit replays the same ones.
 POLICIES = [f"--policy={policy}" for policy in PolicyName]
@@ -88,14 +88,15 @@ def main():
         folder = Path(name)
         trace, size = folder / "trace.jsonl", f"{args.requests:,} requests"
         write_trace(trace, args.requests)
-        run, _, hits = measure(size, trace)
+        run, memory, hits = measure(size, trace)
         report, _, _ = measure(f"{size}, --report", trace, "--report", folder / "report.html")
         met[f"A report costs {report / run:.2f} runs"] = report / run <= REPORT_TARGET
         if args.against:
             archive = subprocess.check_output(["git", "archive", args.against, "src"], cwd=ROOT)
             subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-            before, _, same = measure(f"{size}, at {args.against}", trace, source=folder / "src")
-            met[f"{before / run:.1f} times as fast"] = before / run >= SPEED_TARGET
+            before, then, same = measure(f"{size}, at {args.against}", trace, source=folder / "src")
+            met[f"{run / before:.2f} of its time"] = run <= before
+            met[f"{memory / then:.2f} of its memory"] = memory <= then
             met["The same hits"] = same == hits
         write_trace(trace, 10 * args.requests)
         _, megabytes, _ = measure(

@@ -105,7 +105,7 @@ SPECS = {
     "sglang-template": Spec(True, SGLANG_TEMPLATE_FLAGS, engine=SGLANG),
 }
 
-_TENANTS = {VLLM: 400, SGLANG: 450}
+_TENANTS = {VLLM: 520, SGLANG: 520}
 _prompt_seeds = itertools.count()
 
 

@@ -1,5 +1,4 @@
 import getpass
-import io
 import json
 import re
 import socket
@@ -47,8 +46,8 @@ def ids(database):
     return [entry["id"] for entry in listed()]
 
 
-def prefixes(*arguments):
-    return prefixwall("prefixes", *arguments)
+def prefixes(*arguments, typed=""):
+    return prefixwall("prefixes", *arguments, stdin=typed.encode())
 
 
 def listed(*arguments):
@@ -138,10 +137,8 @@ def test_deny_takes_a_body_and_needs_no_server(ids):
         ("", {96: "suggested", 32: "suggested"}),
     ],
 )
-def test_review_decides_only_on_an_exact_answer(ids, monkeypatch, answers, expected):
-    monkeypatch.setattr("sys.stdin", io.StringIO(answers))
-
-    result = prefixes("review")
+def test_review_decides_only_on_an_exact_answer(ids, answers, expected):
+    result = prefixes("review", typed=answers)
 
     assert result.code == 0
     assert "e-mail address" in result.out
@@ -311,16 +308,15 @@ def test_the_list_ends_with_the_total_saving(ids, catalogue):
     assert "4,800 tokens so far" in prefixes("show", ids[0]).out
 
 
-def test_a_near_copy_is_reviewed_as_a_difference_and_shown_whole(database, monkeypatch):
+def test_a_near_copy_is_reviewed_as_a_difference_and_shown_whole(database):
     old = "".join(f"Rule {number}: be kind to everyone.\n" for number in range(40))
     replica = FakeReplica(*database)
     replica.send("ABC", text_in(body(old)))
     prefixes("approve", listed()[0]["id"], "--name", "release-1")
     replica.send("ABC", text_in(body(old.replace("5: be kind", "5: write to ada@corp.io", 1))))
     (new,) = listed("--state", "suggested", "--report", "page.html")
-    monkeypatch.setattr("sys.stdin", io.StringIO("q\n"))
 
-    reviewed = prefixes("review").out
+    reviewed = prefixes("review", typed="q\n").out
 
     for page in (reviewed.replace("| ", ""), Path("page.html").read_text()):
         assert "release-1" in page
@@ -331,14 +327,13 @@ def test_a_near_copy_is_reviewed_as_a_difference_and_shown_whole(database, monke
     assert "Rule 20" in prefixes("show", new["id"]).out
 
 
-def test_todays_date_gets_a_warning_unless_the_cut_leaves_it_out(database, monkeypatch):
+def test_todays_date_gets_a_warning_unless_the_cut_leaves_it_out(database):
     # Both days, in case midnight passes.
     days = [date.today() + timedelta(days) for days in (0, 1)]
     FakeReplica(*database).send("ABC", blocks("ab") + f"It is {days[0]} {days[1]}".ljust(64, "."))
     id = listed()[0]["id"]
-    monkeypatch.setattr("sys.stdin", io.StringIO("q\n"))
 
-    assert "today's date, from token 32" in prefixes("review").out
+    assert "today's date, from token 32" in prefixes("review", typed="q\n").out
     assert "--tokens 32" in prefixes("show", id).out
     assert "date" not in prefixes("approve", id, "--tokens", 32).err
     assert "today's date" in prefixes("approve", id).err

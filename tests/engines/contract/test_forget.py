@@ -20,6 +20,8 @@ def forget(server, name, *flags):
 def test_one_tenants_blocks_and_responses_go(server):
     (leaving, staying), prompt = server.tenants(2), fresh_tokens(3)
     name, ids = server.admin.name_of(leaving), {}
+    # In a pool full of earlier tests' small tenants, this one would be the first to lose blocks.
+    server.admin.purge()
     for key, user in ((leaving, "ann"), (leaving, "bob"), (staying, "ann")):
         body = {"input": fresh_text(5), "max_output_tokens": 2, "user": user, "store": True}
         ids[key] = server.post("/v1/responses", key, **body).raise_for_status().json()["id"]

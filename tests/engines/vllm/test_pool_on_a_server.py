@@ -10,6 +10,9 @@ from testbed.servers import fresh_tokens
 @pytest.mark.parametrize("kept", [on("stock", 0), on("isolate", 6), on("open", 0)])
 def test_forty_long_requests_beside_a_quiet_tenants_conversation(server, kept):
     (quiet, loud), conversation = server.tenants(2), fresh_tokens(6)
+    if kept:
+        # Beside earlier tests' smaller tenants, the quiet one would hold most.
+        server.admin.purge()
     server.hit(quiet, conversation)
     for number in range(40):
         # Neither a new user nor a new salt makes it a new holder.
