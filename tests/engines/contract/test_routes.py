@@ -71,6 +71,7 @@ def test_a_tenant_hits_its_own_repeat_and_a_second_tenant_does_not(server, send,
     assert seen == (repeat if leaks else 0)
 
 
+@core
 @every_route
 @pytest.mark.engine("isolate")
 def test_a_tenant_hits_what_is_published(server, send):

@@ -18,7 +18,7 @@ async def render(handlers: Any, manager: Any, route: str, body: Body) -> Sequenc
         else:
             rendered = await asyncio.to_thread(_render_chat, handlers, route, body)
         if isinstance(rendered, str):
-            rendered, _ = await manager._tokenize_texts(rendered)
+            rendered = (await manager._tokenize_texts(rendered))[0]
     except ValueError:
         return ()
     tokens: Sequence[int] = rendered
