@@ -318,11 +318,20 @@ def test_an_upgrade_replaces_a_staff_key_and_publishes_in_running_pods(fleet):
     assert [fleet.hit(key, body) for key in fleet.new_tenants(8)].count(2) >= 6
 
 
-def test_every_replica_records_that_there_are_denials(fleet):
-    fleet.state_file(0, "secret.json").write_text(json.dumps(body_with(fresh_text(72))))
+def test_a_denial_in_one_pod_ends_sharing_on_every_replica(fleet):
+    body = body_with(fresh_text(72))
+
+    def hits_of_new_tenants():
+        return {fleet.hit(key, body) for key in fleet.new_tenants(16)}
+
+    fleet.upgrade({"publish": {"third": json.dumps(body)}})
+    eventually(lambda: hits_of_new_tenants() == {2})
+    fleet.state_file(0, "secret.json").write_text(json.dumps(body))
+
     fleet.operate(fleet.replicas[0], "prefixes", "deny", "/var/lib/prefixwall/secret.json")
-    for number in range(2):
-        eventually(fleet.state_file(number, "prefixwall.toml.denials").exists)
+
+    assert hits_of_new_tenants() == {0}
+    fleet.upgrade({})
 
 
 def test_requests_are_served_while_dns_is_down(fleet):
@@ -364,7 +373,6 @@ def test_a_replica_is_replaced_without_a_lost_request_or_usage_line(fleet):
     time.sleep(ROUTER_SECONDS)
     assert [fleet.replica_that_serves(key, body) for body in bodies] == places
     assert fleet.usage_log(number).startswith(lines)
-    assert fleet.state_file(number, "prefixwall.toml.denials").exists()
 
 
 def test_a_replica_that_dies_is_passed_over_while_dns_still_lists_it(fleet):

@@ -240,7 +240,7 @@ def test_nginx_before_the_gateway_and_a_router(upstream, tmp_path):
 
         assert [hit(url, server.model, "KEY-OF-ACME", text) for _ in range(2)] == [0, 1]
         assert hit(url, server.model, "KEY-OF-GLOBEX", text, [(HEADER, "acme")]) == 0
-        assert [as_user(user) for user in ("ann", "ann", "bob")] == [0, 1, 0]
+        assert [as_user(user) for user in ("ann", "ann", "bob")] == [0, 2, 0]
         assert hit(edge.url, server.model, replicas_key, text, [(HEADER, "acme")]) is None
         assert hit(router.url, server.model, proxys_key, text, [(HEADER, "acme")]) is None
 

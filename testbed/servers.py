@@ -227,7 +227,7 @@ class Servers:
         wanted = self._baseline
         for key, value in changes.items():
             wanted = re.sub(f"(?m)^{key} = .*", f'{key} = "{value}"', wanted, count=1)
-        if changes.get("policy") == "selective":
+        if re.search('(?m)^policy = "selective"', wanted + self._server.admin.config.read_text()):
             # Ends the window, and with it the owners, flags and tightened rules of earlier tests.
             self._write_config(f"window = 1e-6\n{wanted}")
         self._write_config(wanted)
