@@ -143,7 +143,9 @@ def protected(feature, stock, tmp_path_factory):
 
 @pytest.fixture
 def server(protected):
-    protected.admin.start_afresh(policy="isolate", share="preamble", publish=[], cache_hold=None)
+    protected.admin.start_afresh(
+        policy="isolate", share="preamble", publish=[], cache_hold=None, public_adapters=["*"]
+    )
     return protected
 
 
@@ -210,13 +212,13 @@ def test_outputs_equal_stocks_from_blocks_that_a_flood_has_left(feature, stock, 
         server.post("/v1/completions", loud, prompt=prompts, max_tokens=2).raise_for_status()
 
     flood()
-    assert server.hit(newcomer, pinned) == feature.full_hit
+    assert server.hit(newcomer, pinned, model="base") == feature.full_hit
     again = reply(server, quiet, stock.prompt)
     assert (again.hit, is_same_output(again, wanted)) == (feature.full_hit, True)
 
     server.admin.configure(cache_hold="0s")
     flood()
-    assert server.hit(newcomer, pinned) == feature.full_hit
+    assert server.hit(newcomer, pinned, model="base") == feature.full_hit
     again = reply(server, quiet, stock.prompt)
     assert (again.hit, is_same_output(again, wanted)) == (0, True)
     assert server.admin.metric("prefixwall_pool_failed") == 0
@@ -265,10 +267,11 @@ def test_an_approved_preamble_is_shared(feature, server):
 
     # A hybrid's second request is the one that leaves state where the prompts part.
     assert hits == [0, 0 if feature.name in HYBRIDS else feature.full_hit, *[feature.full_hit] * 2]
-    assert entry.model.adapter == ("first" if feature.name == "lora" else "")
     if feature.name == "lora":
+        # The approval holds for each model, and each computes its own blocks.
         for model in ("second", "base"):
-            assert [chat_hit(server, key, system, model=model) for key in keys[:2]] == [0, 0]
+            hits = [chat_hit(server, key, system, model=model) // BLOCK for key in keys[:2]]
+            assert hits == [0, LENGTH]
 
 
 def test_a_denial_stops_its_publication_and_the_lending_of_its_first_block(

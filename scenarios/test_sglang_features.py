@@ -65,7 +65,7 @@ def running_feature(request, tmp_path_factory):
     model = tiny_models.write_model(folder / "model", config)
     flags = [*flags, f"--page-size={page}"]
     with start(folder, flags, protected=True, model=model, env=env) as server:
-        server.admin.configure(allow_fields=["data_parallel_rank"])
+        server.admin.configure(allow_fields=["data_parallel_rank"], public_adapters=["*"])
         yield Feature(server, page, caches, request.param == "file-storage")
         assert server.admin.metric("prefixwall_errors_total") == 0
 
