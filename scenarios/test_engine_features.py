@@ -177,6 +177,8 @@ def test_outputs_from_own_and_shared_blocks_equal_stocks(feature, stock, server,
     replies = [reply(server, owner, stock.prompt) for _ in range(2)]
     if shared == "published":
         publish(server, stock.prompt)
+        # On a CPU, even stock's outputs under EAGLE change if a prefill joins the batch.
+        wait_for(lambda: server.admin.metric("prefixwall_pinned_blocks"))
     replies += [reply(server, key, stock.prompt) for key in others]
 
     assert [each.hit for each in replies] == [0, *[feature.full_hit] * 3]
