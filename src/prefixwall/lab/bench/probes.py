@@ -185,7 +185,8 @@ def _engine(setup: Setup, stack: contextlib.ExitStack, candidates: int) -> Targe
         f"--num-gpu-blocks-override={capacity + 2}",
         f"--max-model-len={(FLOOD_PROMPT_BLOCKS + 1) * _BLOCK_TOKENS}",
     ]
-    settings = {"ledger_tenants": 10**5, "ledger_memory": "64GiB"}
+    # Fair eviction must not pass for secrecy: a prober can wait until `cache_hold` is over.
+    settings = {"ledger_tenants": 10**5, "ledger_memory": "64GiB", "cache_hold": 0}
     server = stack.enter_context(setup.server(settings, 2 * candidates + 1, flags))
     gateway = add_key(server.config, "bench", Role.GATEWAY)
     server.set_tenants(server.tenant_keys, sharing="read")
