@@ -4,6 +4,7 @@
 import contextlib
 import os
 import signal
+import socket
 import time
 
 import httpx
@@ -60,6 +61,11 @@ def replica_of(fleet, send):
         assert time.monotonic() < deadline
     (number,) = [n for n, count in enumerate(after) if count != before[n]]
     return number
+
+
+def is_closed(url):
+    with socket.socket() as connection:
+        return connection.connect_ex(("127.0.0.1", httpx.URL(url).port)) != 0
 
 
 def turns(first, later):
@@ -258,8 +264,9 @@ def test_losing_a_replica_loses_only_its_own_streams(tmp_path, router):
 
         streams = {name: slow_stream(wall, key, prompt_cache_key=name) for name in prompts}
         os.killpg(fleet.processes[doomed].pid, signal.SIGKILL)
-        # A request that the replica takes in as it dies would be one of its own streams.
-        wait_for(lambda: fleet.processes[doomed].poll() is not None)
+        # A request that the replica takes in as it dies would be one of its own streams. Its forked
+        # engine holds the port too, and may outlive it by a moment.
+        wait_for(lambda: is_closed(fleet.replicas[doomed].url))
         # At once, before the router has noticed.
         assert hit("chat-0") == 0
         assert {name: completes(stream) for name, stream in streams.items()} == survives

@@ -59,7 +59,8 @@ def test_an_offloaded_block_comes_back_for_its_owner_alone(tmp_path):
             return hit
 
         for policy, leaked in (("isolate", 0), ("open", 2)):
-            admin.configure(policy=policy)
+            # Otherwise the flood would not push the owner's blocks out to the tier.
+            admin.configure(policy=policy, cache_hold=0)
             (owner, prober, flooder), prompt = server.tenants(3), fresh_tokens(2)
             server.hit(owner, prompt)
 
