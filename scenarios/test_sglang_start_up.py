@@ -138,7 +138,10 @@ def test_our_command_says_that_the_plugin_is_left_out(admin):
     assert "SGLANG_PLUGINS: leaves PrefixWall out" in log
 
 
-@pytest.mark.parametrize(("module", "reason"), [("plugin", UNKNOWN_FLAG), ("link", "prefixwall: ")])
+@pytest.mark.parametrize(
+    ("module", "reason"),
+    [("plugin", UNKNOWN_FLAG), ("hooks", "prefixwall: "), ("link", "ModuleNotFoundError")],
+)
 def test_nothing_serves_if_the_plugin_cannot_be_imported(admin, tmp_path, module, reason):
     name = f"prefixwall.engines.sglang.{module}"
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules['{name}'] = None\n")
