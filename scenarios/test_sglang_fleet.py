@@ -130,15 +130,11 @@ def new_preamble(words):
     return f"{secrets.randbelow(10**6):06} {fresh_text(words)}"
 
 
-def test_a_preamble_that_ends_inside_a_vllm_block_gets_a_longer_entry_for_sglang(fleet):
-    """Each engine suggests its own whole blocks. Approving the longer entry serves both."""
-    shorter = fleet.suggest(system := new_preamble(72))
-    before = fleet.entries().keys()
-    chat_hit(fleet.sglang, fleet.new_tenant(), system)
-    longer = fleet.new_entry(before)
-    assert [fleet.entries()[entry]["tokens"] for entry in (shorter, longer)] == [64, 80]
+def test_each_engine_shares_its_own_whole_blocks_of_one_entry(fleet):
+    entry = fleet.suggest(system := new_preamble(72))
 
-    fleet.decide("approve", longer)
+    fleet.decide("approve", entry)
+
     assert fleet.newcomers_hits(system, earlier_senders=1) == [64, 80]
 
 
