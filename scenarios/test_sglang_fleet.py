@@ -67,9 +67,6 @@ class Fleet(NamedTuple):
                 earlier = counted()
                 assert chat_hit(replica, self.new_tenant(), system) == 0
                 wait_for(lambda earlier=earlier: counted() > earlier)
-        return self.new_entry(before)
-
-    def new_entry(self, before):
         wait_for(lambda: self.entries().keys() - before)
         (entry,) = self.entries().keys() - before
         return entry

@@ -20,16 +20,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prefixwall.lab.local_server import local_server
-from testbed.environments import ROOT
+from testbed.servers import NO_KERNELS
 
 PAGE_ADDRESS, PAGE_URL = "--host 127.0.0.1 --port 8000", "http://127.0.0.1:8000"
 BLOCK = re.compile(r"^(?:<!-- test: ([^\n]*) -->\n)?```(sh|text)\n(.*?)\n```$", re.M | re.S)
 ENTRY_ID = r"\b[0-9a-f]{12}\b"
 ASSIGNED = re.compile(r"^(?:export )?(\w+)=", re.M)
 
-NO_KERNELS = {"PYTHONPATH": str(ROOT / "tests" / "no_kernels"), "CUDA_VISIBLE_DEVICES": ""}
 # Spares the engine a second import of vLLM.
-NO_KERNELS["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+FORKED = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 # With the second flag, the fake sliding-window layer caches as the real model's layers do.
 NO_KERNELS_FLAGS = ["--no-async-scheduling", "--disable-hybrid-kv-cache-manager"]
 
@@ -76,6 +75,7 @@ class Reader:
             "COLUMNS": "110",
             "no_proxy": "127.0.0.1",
             **NO_KERNELS,
+            **FORKED,
         }
         (folder / ".shell").touch()
 

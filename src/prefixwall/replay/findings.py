@@ -113,10 +113,11 @@ class Findings:
 
     def advised_saving(self) -> float:
         """Like the plan's `saved_share`, on a fleet with the routing that is advised."""
+        advised, _ = choose_routing(self.routing)
         plan, salt = (
             each.hit_rate * self.study.timeline.blocks * self.block_size
             for each in self.routing
-            if each.routing is choose_routing(self.routing)[0]
+            if each.routing is advised
         )
         return (plan - salt) / max(self.prompt_tokens - salt, 1)
 
