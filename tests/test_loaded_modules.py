@@ -44,5 +44,9 @@ def test_a_serving_process_loads_no_tool(code):
     assert not loaded_by(code) & (TOOLS - {"rich"})
 
 
+def test_replay_does_not_wait_for_the_database_s_library():
+    assert "sqlalchemy" not in loaded_by("import prefixwall.replay.runner")
+
+
 def test_the_listing_sees_the_tools_where_they_are_loaded():
     assert {"prefixwall.lab", "matplotlib"} <= loaded_by("import prefixwall.lab.bench.setup")

@@ -2,14 +2,12 @@
 
 import hashlib
 from array import array
-from typing import TYPE_CHECKING
 
 from prefixwall.approvals.index import common_bytes
 from prefixwall.core.rule import Requester, Sharing
 from prefixwall.replay.timeline import UNKNOWN, Step, Timeline, segment_of
-
-if TYPE_CHECKING:
-    from prefixwall.suggestions.spoilers import Spoiler
+from prefixwall.suggestions.anchors import anchors_of
+from prefixwall.suggestions.spoilers import Spoiler, find_spoilers
 
 
 class Openings:
@@ -29,12 +27,7 @@ class Openings:
             self._segments.append(segment_of(keys[-1]))
             self._senders.append(requester.sender)
 
-    def spoilers(self, suggest_after: int) -> list["Spoiler"]:
-        if not self._segments:
-            return []
-        # It brings in the database's library, which takes longer than a small replay of hashes.
-        from prefixwall.suggestions.spoilers import find_spoilers
-
+    def spoilers(self, suggest_after: int) -> list[Spoiler]:
         return find_spoilers(
             self._segments, self._senders, self._anchors, self._common_bytes, suggest_after
         )
@@ -44,8 +37,6 @@ class Openings:
         return self._timeline.index_of(self._numbers[example]) + 1
 
     def _anchors(self, segment: int) -> bytes:
-        from prefixwall.suggestions.anchors import anchors_of
-
         root, tokens = self._timeline.tree.content(segment)
         # Models share no blocks, so they must share no pieces.
         seed = hashlib.sha256(repr(root).encode()).digest()

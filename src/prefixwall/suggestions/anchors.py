@@ -7,11 +7,15 @@ pieces' lengths would identify a known text. The work depends on the text alone.
 import hashlib
 import struct
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from prefixwall.approvals.key import CatalogueKey
 from prefixwall.approvals.text import BLOCK_BYTES
+
+if TYPE_CHECKING:
+    # It loads the database's library, which would add half a second to each replay.
+    from prefixwall.approvals.key import CatalogueKey
 
 # A piece's digest, and the position of its end.
 _ANCHOR = struct.Struct("<4sI")
@@ -30,7 +34,7 @@ def anchors_of(seed: bytes, text: bytes) -> bytes:
     return b"".join(anchors)
 
 
-def stream_anchors(key: CatalogueKey, stream: bytes) -> bytes:
+def stream_anchors(key: "CatalogueKey", stream: bytes) -> bytes:
     # No UTF-8 holds the first byte, so no stored digest is the seed. The second is the stream's
     # padding, whose length depends on all that comes before it.
     return anchors_of(key.digests(b"\xff" * BLOCK_BYTES), stream.replace(b"\xfe", b""))
