@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,11 @@ from prefixwall.replay.traces.formats import FORMATS
 from prefixwall.replay.traces.rendering import load_tokenizer
 
 SAMPLES = Path(__file__).with_name("samples")
+# The notes name the format of the records inside these.
+ITEMS = {
+    "Langfuse traces": "Langfuse observations",
+    "CloudWatch subscriptions": "Bedrock invocation logs",
+}
 # Unlike the default model's, it prints the date, tools and calls.
 TEMPLATE = (
     "{{ strftime_now('%Y-%m-%d') }} {{ tools | tojson }}{% for m in messages %}"
@@ -57,7 +63,7 @@ def test_each_format_has_samples_that_give_the_same_requests(read, model, kind):
             continue
         found = read(sample, model=model)
         control = read(records("block-hashes" if kind.hashes else "plain-records"), model=model)
-        assert f"Format: {'Langfuse observations' if kind.items else kind.name} in" in found.notes
+        assert f"Format: {ITEMS.get(kind.name, kind.name)} in" in found.notes
         if kind.hashes:
             assert (found.prompts[0].content, found.seconds) == (control[0].prompt.content, [0, 60])
         elif kind.name == "ShareGPT":
@@ -105,6 +111,7 @@ def test_a_bedrock_caller_is_its_role_whatever_the_session(read):
         ({"input": {"inputBodyS3Path": "s3://logs/body.json.gz"}}, "keeps large ones in S3"),
         ({"errorCode": "ThrottlingException"}, "marks them as failed"),
         ({"modelId": "stability.sd3-large-v1:0"}, "make images"),
+        ({"input": {"inputBodyJson": {"message": "Hi", "chat_history": []}}}, "Cohere"),
     ],
 )
 def test_bedrock_records_with_no_request_are_counted(read, fields, reason):
@@ -261,3 +268,95 @@ def test_a_request_without_a_date_is_rendered_on_the_day_of_the_one_before(read,
     found = read([{"user": "a", "messages": CHAT, "timestamp": one} for one in times], model=model)
 
     assert text_of(found, 2).startswith("2026-03-02")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda logs: "".join(f"2026-03-02T09:00:00.000Z {log}\n" for log in logs),
+        lambda logs: "@log,@message\n" + "".join(f"group,{quoted(log)}\n" for log in logs),
+    ],
+    ids=["export to S3", "Logs Insights"],
+)
+def test_each_way_out_of_cloudwatch_gives_bedrock_s_requests(read, write):
+    logs = records("bedrock-invocation-logs")
+
+    assert read(write(map(json.dumps, logs))) == read(logs)
+
+
+def quoted(cell):
+    return '"' + cell.replace('"', '""') + '"'
+
+
+def test_the_stamp_before_a_line_is_the_time_of_a_record_that_has_none(read):
+    record = {"user": "a", "prompt": [1]}
+
+    found = read(f"2026-03-02T09:00:00.123456789Z {json.dumps(record)}")
+
+    assert found == read([record | {"timestamp": "2026-03-02T09:00:00.123456Z"}])
+
+
+def in_snake_case(export):
+    def respell(key):
+        return re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", key[0])
+
+    return json.loads(re.sub(r'(?<!\\)"\w+":', respell, json.dumps(export)))
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        in_snake_case,
+        lambda export: {"batches": export["resourceSpans"]},
+        lambda export: {"trace": export},
+    ],
+    ids=["protobuf's names", "Tempo", "Tempo's second API"],
+)
+def test_other_spellings_of_otlp_give_the_same_requests(read, rewrite):
+    exports = records("openinference.otlp")
+
+    assert read(list(map(rewrite, exports))) == read(exports)
+
+
+RAW = {"user": "a", "prompt": [1]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"batches": [RAW | {"resource": "chat"}]}],
+        [{"requests": [RAW], "log_events": [{"note": "started"}]}],
+        [RAW | {"trace": {"resourceSpans": []}}],
+        [RAW | {"trace_id": "t", "local_endpoint": "here", "processes": 4}],
+        [RAW | {"input": CHAT[1]}],
+        "Export,message\nuser,prompt\na,[1]\n",
+    ],
+    ids=range(6),
+)
+def test_a_name_from_another_format_does_not_hide_a_request(read, content):
+    assert read(content) == read([RAW])
+
+
+def test_stamped_lines_inside_a_cell_leave_a_table_a_table(read):
+    prompt = 'Explain:\n2026-03-02T09:00:00Z {"level": "error"}'
+
+    assert read(f"user,prompt\na,{quoted(prompt)}\n") == read([RAW | {"prompt": prompt}])
+
+
+@pytest.mark.parametrize("write", [dict, json.dumps])
+def test_an_input_may_be_one_message(read, write):
+    assert read([generation({}, input=write(CHAT[1]))]) == read([generation({})])
+
+
+def test_one_message_gives_way_to_the_whole_chat(read):
+    record = generation({"gen_ai.input.messages": CHAT}, input=CHAT[1])
+
+    assert read([record]) == read([{"user": "a", "messages": CHAT}])
+
+
+@pytest.mark.parametrize("more", [{"role": "engineer"}, {"system": "Know trains."}])
+def test_a_template_s_variables_are_no_message(read, more):
+    found = read([generation({}), generation({}, input=CHAT[1] | more)])
+
+    assert len(found) == 1
+    assert "Skipped 1 record" in found.notes

@@ -190,6 +190,11 @@ def _find_prompt(
             return label, name, value
         # Beside a chat, text is a log line, a template's name or the last turn again.
         text = text or (label, name, value)
+    for label, name in labels.items():
+        # Tracers log the last turn alone, so any other prompt may be fuller.
+        is_last_resort = name in _INPUTS and (not text or text[0] == label)
+        if is_last_resort and chats.is_one_message(message := decoded(flat.values[label])):
+            return label, name, [message]
     if text:
         return text
     if prompt_field:

@@ -42,6 +42,13 @@ def is_chat(value: object) -> bool:
     return bool(_role(first)) and not first.keys().isdisjoint((*_CONTENT_FIELDS, "tool_calls"))
 
 
+def is_one_message(value: object) -> bool:
+    """Tells it from a template's variables, which may have the same names."""
+    if not isinstance(value, dict) or value.keys() != {"role", "content"}:
+        return False
+    return str(value["role"]).lower() in _ROLES
+
+
 def are_parts(value: object) -> bool:
     """Tells system text that is given in blocks from text that is JSON of its own."""
     first = value[0] if isinstance(value, list) and value else value

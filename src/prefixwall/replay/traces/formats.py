@@ -197,8 +197,9 @@ _BEDROCK = Format(
     ),
     columns=(),
     without_prompt=(
-        "Bedrock logged no body that we can read. It keeps large ones in S3, so the longest "
-        "prompts may be missing: put each object that inputBodyS3Path names in inputBodyJson"
+        "Bedrock logged no body, or one that we do not read, such as Cohere's own chat. It keeps "
+        "large ones in S3, so the longest prompts may be missing: put each object that "
+        "inputBodyS3Path names in inputBodyJson"
     ),
     models=at(_LOG, "modelId"),
     # `accountId` is the operator's own.
@@ -209,10 +210,19 @@ _BEDROCK = Format(
         + at(_LOG, "identity.arn")
     ),
     users=at("requestMetadata message.requestMetadata", f"{names.END_USER} {names.USER}"),
+    time_places=f"{PLAIN.time_places} message",
     input_tokens=_usage(
         _INPUT, "inputTokenCount cacheReadInputTokenCount cacheWriteInputTokenCount"
     ),
     places=f"{_LOG} requestMetadata message.requestMetadata {_IN_REQUEST}",
+)
+_MESSAGE_TYPE, _EVENTS = at(".", "messageType"), at(".", "logEvents")
+_CLOUDWATCH = Format(
+    "CloudWatch subscriptions",
+    marks=(
+        _is(_MESSAGE_TYPE, "DATA_MESSAGE") | {_EVENTS: lambda one: one and isinstance(one, list)},
+    ),
+    items=_EVENTS,
 )
 
 # A span's attributes: OpenTelemetry's, OpenInference's, OpenLLMetry's and the Vercel AI SDK's.
@@ -325,6 +335,7 @@ FORMATS = (
     BLOCK_HASHES,
     _LITELLM,
     _BEDROCK,
+    _CLOUDWATCH,
     _HELICONE,
     _LANGFUSE_TRACE,
     _LANGFUSE,
@@ -332,7 +343,13 @@ FORMATS = (
     _OPENTELEMETRY,
     _SHAREGPT,
     _unread("Langfuse scores", _lists(at(".", "observation_id")) | _has(at(".", "data_type"))),
+    _unread("CloudWatch control messages", _is(_MESSAGE_TYPE, "CONTROL_MESSAGE")),
     _unread("OTLP metrics or logs", _lists(at(".", "resourceMetrics resourceLogs"))),
+    _unread(
+        "Jaeger or Zipkin spans",
+        _lists(at(".", "trace_id")) | _lists(at(".", "spans")) | _lists(at(".", "processes")),
+        _lists(at(".", "trace_id")) | _lists(at(".", "tags")) | _lists(at(".", "local_endpoint")),
+    ),
     _unread(
         "spans of something other than a call to a model",
         _lists(at(".", "span_id context.span_id"))

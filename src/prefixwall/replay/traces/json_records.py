@@ -13,8 +13,10 @@ from prefixwall.replay.traces.lists import streamable_list, streamed_items
 from prefixwall.replay.traces.model import Place, RecordError
 from prefixwall.suggestions.display.escaping import visible
 
+# CloudWatch's exports and `kubectl logs --timestamps` start each line with its time.
+_STAMP = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]+Z) (?=\{)")
 # One object ends a line and another starts the next, even if the first lines are something else.
-_LINES = re.compile(rb'\}[ \t]*[\r\n]\s*\{ *"[^"]')
+_LINES = re.compile(rb'(\}[ \t]*[\r\n]\s*|^%b)\{ *"[^"]' % _STAMP.pattern.encode(), re.MULTILINE)
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
@@ -30,7 +32,8 @@ def json_records(part: Part, place: Place, streamed_lists: set[str]) -> Iterator
         if not part.is_small and (path := streamable_list(part.head)):
             streamed_lists.add(visible(path))
             return _items(streamed_items(part.stream, path), place)
-        if b"\n" in part.head.strip():
+        # Firehose puts nothing between one object and the next.
+        if b"\n" in part.head.strip() or b'}{"' in part.head:
             return _items(ijson.items(part.stream, "", multiple_values=True), place)
     return (_parse(line) for line in part.lines(place) if not line.isspace())
 
@@ -51,6 +54,9 @@ def _items(items: Iterator[object], place: Place) -> Iterator[object]:
 
 
 def _parse(line: str) -> object:
+    if stamp := _STAMP.match(line):
+        record = _parse(line[stamp.end() :])
+        return {"logged_at": stamp[1]} | record if isinstance(record, dict) else record
     try:
         try:
             return _decode(line)

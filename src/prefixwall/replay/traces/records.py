@@ -139,6 +139,8 @@ class Reading:
             tenants += senders.tenants if self.tenant_field else senders.candidates
         if sum(map(bool, columns)) > 1:
             tenants += shape.holders(PLAIN.tenants + path_of(self.tenant_field or ""))
+        # CloudWatch's Logs Insights has each whole record in that one column.
+        tenants += {"@message"}.intersection(columns)
         is_optional = self.infer_sessions or self.tenant_field == NO_FIELD or names_no_tenant(shape)
         if not prompts or not (tenants or is_optional):
             return False
@@ -151,8 +153,8 @@ class Reading:
     def requests_of(self, record: object, is_row: bool) -> Sequence[Request | Pending]:
         if not isinstance(record, dict):
             raise RecordError("not a JSON object. Write one request on each line")
-        if "resourceSpans" in record:
-            return self._of_items(spans_of(record), "span {}", {})
+        if (spans := spans_of(record)) is not None:
+            return self._of_items(spans, "span {}", {})
         flat = self._flatten(record)
         kind = format_of(flat, with_hashes=not self.prompt_field)
         if kind.hashes:
