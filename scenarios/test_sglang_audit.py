@@ -3,6 +3,7 @@
 import pytest
 
 from prefixwall.audit.endpoint.routes import ROUTES
+from prefixwall.audit.reports.results import Verdict, named
 from prefixwall.audit.runner import run_audit
 from prefixwall.audit.settings import AuditSettings
 from prefixwall.engines.sglang.routes import SGLANG_ROUTES
@@ -36,9 +37,12 @@ def test_the_audit_has_a_request_for_every_open_route():
 def test_the_routes_that_generate(tmp_path, protected, verdict):
     checks = [*CHECKS - {"embeddings"}, "forged-salt"]
     with start(tmp_path, sglang.ONE_LAYER, protected=protected) as server:
-        report = audit(server, checks, samples=10, prompt_tokens=40)
+        report = last = audit(server, checks, samples=10, prompt_tokens=40)
+        if doubtful := named(report.checks, Verdict.INCONCLUSIVE):
+            # Further looks, so that a chance hint in the latencies is cleared up.
+            last = audit(server, doubtful, samples=48, prompt_tokens=40)
 
-    assert verdicts(report) == dict.fromkeys(checks, verdict), report.summary
+    assert verdicts(report) | verdicts(last) == dict.fromkeys(checks, verdict), last.summary
     assert {reuse(check)["same_key"] for check in report.routes} == {"seen"}
 
 
