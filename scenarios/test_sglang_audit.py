@@ -39,8 +39,8 @@ def test_the_routes_that_generate(tmp_path, protected, verdict):
     with start(tmp_path, sglang.ONE_LAYER, protected=protected) as server:
         report = last = audit(server, checks, samples=10, prompt_tokens=40)
         if doubtful := named(report.checks, Verdict.INCONCLUSIVE):
-            # Further looks, so that a chance hint in the latencies is cleared up.
-            last = audit(server, doubtful, samples=48, prompt_tokens=40)
+            # A chance hint in the latencies is cleared up on prompts whose hits save real time.
+            last = audit(server, doubtful, samples=48, prompt_tokens=800)
 
     assert verdicts(report) | verdicts(last) == dict.fromkeys(checks, verdict), last.summary
     assert {reuse(check)["same_key"] for check in report.routes} == {"seen"}
